@@ -1,0 +1,3 @@
+from pplreg.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The only code that touches llama.cpp, which always runs in a child process."""

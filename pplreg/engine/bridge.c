@@ -1,0 +1,300 @@
+// The one place that knows llama.cpp's API. It is compiled against each engine's own headers, so struct
+// layouts and enum values are that build's; Python sees only the plain types declared here.
+// native.py defines HAS_<word> for each word that those headers contain, and FILE_TYPES.
+#define _GNU_SOURCE
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#ifdef __APPLE__
+#include <mach-o/dyld.h>
+#else
+#include <link.h>
+#endif
+#include "ggml-backend.h"
+#include "llama.h"
+
+#define MAX_DEVICES 64
+
+// ---- the process and its devices
+
+// False if the default parameters make no sense when read with these headers.
+bool pr_layout_matches(void) {
+    struct llama_context_params context = llama_context_default_params();
+    struct llama_model_params model = llama_model_default_params();
+    return context.type_k == GGML_TYPE_F16 && context.type_v == GGML_TYPE_F16 && context.offload_kqv &&
+           !context.embeddings && !context.cb_eval && !context.abort_callback && !model.vocab_only &&
+           !model.check_tensors && !model.devices && !model.kv_overrides && !model.progress_callback &&
+           model.split_mode == LLAMA_SPLIT_MODE_LAYER;
+}
+
+void pr_start(const char *backend_folder) {
+    if (ggml_backend_reg_count() == 0) ggml_backend_load_all_from_path(backend_folder);
+    if (ggml_backend_reg_count() > 0) llama_backend_init();
+}
+
+typedef void (*on_text)(const char *);
+
+#ifdef __APPLE__
+void pr_each_library(on_text report) {
+    for (uint32_t i = 0; i < _dyld_image_count(); i++) report(_dyld_get_image_name(i));
+}
+#else
+static int report_library(struct dl_phdr_info *info, size_t size, void *report) {
+    ((on_text)report)(info->dlpi_name);
+    return 0;
+}
+void pr_each_library(on_text report) { dl_iterate_phdr(report_library, (void *)report); }
+#endif
+
+void pr_each_cpu_feature(on_text report) {
+    ggml_backend_reg_t cpu = ggml_backend_reg_by_name("CPU");
+    ggml_backend_get_features_t features =
+        cpu ? (ggml_backend_get_features_t)ggml_backend_reg_get_proc_address(cpu, "ggml_backend_get_features") : NULL;
+    for (struct ggml_backend_feature *f = features ? features(cpu) : NULL; f && f->name; f++) report(f->name);
+}
+
+struct pr_device {
+    const char *name, *description, *backend;
+    int is_gpu;
+};
+
+int pr_device_count(void) { return (int)ggml_backend_dev_count(); }
+
+void pr_device(int index, struct pr_device *out) {
+    ggml_backend_dev_t device = ggml_backend_dev_get(index);
+    enum ggml_backend_dev_type type = ggml_backend_dev_type(device);
+    out->name = ggml_backend_dev_name(device);
+    out->description = ggml_backend_dev_description(device);
+    out->backend = ggml_backend_reg_name(ggml_backend_dev_backend_reg(device));
+    out->is_gpu = type != GGML_BACKEND_DEVICE_TYPE_CPU && type != GGML_BACKEND_DEVICE_TYPE_ACCEL;
+}
+
+int64_t pr_device_memory_used(int index) {
+    size_t available, total;
+    ggml_backend_dev_memory(ggml_backend_dev_get(index), &available, &total);
+    return (int64_t)total - (int64_t)available;
+}
+
+// Counts signs of life inside one long call, so that slow is not taken for hung.
+static atomic_long heartbeats;
+long pr_heartbeats(void) { return heartbeats; }
+static bool on_load_progress(float progress, void *unused) { return ++heartbeats, true; }
+static bool on_abort_query(void *unused) { return ++heartbeats, false; }
+
+// ---- models
+
+int pr_tensor_type(const char *name) {
+    for (int type = 0; type < GGML_TYPE_COUNT; type++) {
+        const char *known = ggml_type_name(type);
+        if (known && strcmp(known, name) == 0) return type;
+    }
+    return -1;
+}
+
+int pr_file_type(const char *name) {
+    if (strcmp(name, "F32") == 0) return LLAMA_FTYPE_ALL_F32;
+#define X(type) if (strcmp(name, #type) == 0) return LLAMA_FTYPE_MOSTLY_##type;
+    FILE_TYPES
+#undef X
+    return -1;
+}
+
+int pr_quantize(const char *source, const char *target, int file_type, int threads) {
+    llama_model_quantize_params params = llama_model_quantize_default_params();
+    params.ftype = file_type;
+    params.nthread = threads;
+    params.allow_requantize = true;
+    return (int)llama_model_quantize(source, target, &params);
+}
+
+struct llama_model *pr_load_model(const char *path, const int *devices, int device_count, int gpu_layers,
+                                  const char *split_mode, int repack, int vocab_only) {
+    static ggml_backend_dev_t chosen[MAX_DEVICES + 1];  // an empty list, unlike no list, means the CPU alone
+    if (device_count > MAX_DEVICES) device_count = MAX_DEVICES;
+    for (int i = 0; i < device_count; i++) chosen[i] = ggml_backend_dev_get(devices[i]);
+    chosen[device_count] = NULL;
+    struct llama_model_params params = llama_model_default_params();
+    params.devices = chosen;
+    params.n_gpu_layers = gpu_layers;
+    params.split_mode = strcmp(split_mode, "row") == 0 ? LLAMA_SPLIT_MODE_ROW : LLAMA_SPLIT_MODE_LAYER;
+    params.vocab_only = vocab_only;
+    params.progress_callback = on_load_progress;
+#ifdef HAS_use_extra_bufts
+    params.use_extra_bufts = repack;
+#endif
+    return llama_model_load_from_file(path, params);
+}
+
+void pr_free_model(struct llama_model *model) { llama_model_free(model); }
+
+struct pr_vocabulary {
+    int size, bos, eos, adds_bos;
+};
+
+void pr_vocabulary(struct llama_model *model, struct pr_vocabulary *out) {
+    const struct llama_vocab *vocab = llama_model_get_vocab(model);
+    *out = (struct pr_vocabulary){llama_vocab_n_tokens(vocab), llama_vocab_bos(vocab), llama_vocab_eos(vocab),
+                                  llama_vocab_get_add_bos(vocab)};
+}
+
+int pr_tokenize(struct llama_model *model, const char *text, int length, llama_token *tokens, int capacity) {
+    return llama_tokenize(llama_model_get_vocab(model), text, length, tokens, capacity, true, false);
+}
+
+int pr_token_text(struct llama_model *model, int token, char *text, int capacity) {
+    return llama_token_to_piece(llama_model_get_vocab(model), token, text, capacity, 0, true);
+}
+
+// ---- contexts
+
+struct pr_context_options {
+    int n_ctx, n_batch, n_ubatch, sequences, threads;
+    int flash_attn;  // 1 on, 0 off, -1 the engine's default
+    int type_k, type_v, kv_offload, op_offload, heartbeat;
+};
+
+struct pr_context {
+    struct llama_context *llama;
+#ifdef HAS_llama_process
+    struct llama_batch_ext *batch;
+#else
+    struct llama_batch batch;
+#endif
+};
+
+// Writes the sizes that the live context reports back into `options`.
+struct pr_context *pr_open_context(struct llama_model *model, struct pr_context_options *options,
+                                   ggml_backend_sched_eval_callback on_node) {
+    struct llama_context_params params = llama_context_default_params();
+    params.n_ctx = options->n_ctx;
+    params.n_batch = options->n_batch;
+    params.n_ubatch = options->n_ubatch;
+    params.n_seq_max = options->sequences;
+    params.n_threads = params.n_threads_batch = options->threads;
+    params.type_k = options->type_k;
+    params.type_v = options->type_v;
+    params.offload_kqv = options->kv_offload;
+    params.cb_eval = on_node;
+    if (options->heartbeat) params.abort_callback = on_abort_query;
+    if (options->flash_attn >= 0) {
+#ifdef HAS_flash_attn_type
+        params.flash_attn_type = options->flash_attn ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+#else
+        params.flash_attn = options->flash_attn;
+#endif
+    }
+#ifdef HAS_op_offload
+    params.op_offload = options->op_offload;
+#endif
+#ifdef HAS_swa_full
+    params.swa_full = false;
+#endif
+    struct llama_context *llama = llama_init_from_model(model, params);
+    if (!llama) return NULL;
+    options->n_ctx = llama_n_ctx(llama);
+    options->n_batch = llama_n_batch(llama);
+    options->n_ubatch = llama_n_ubatch(llama);
+    options->sequences = llama_n_seq_max(llama);
+    options->threads = llama_n_threads_batch(llama);
+
+    struct pr_context *context = malloc(sizeof *context);
+    context->llama = llama;
+#ifdef HAS_llama_process
+    context->batch = llama_batch_ext_init(llama);
+#else
+    context->batch = llama_batch_init(options->n_batch, 0, 1);
+#endif
+    return context;
+}
+
+void pr_close_context(struct pr_context *context) {
+#ifdef HAS_llama_process
+    llama_batch_ext_free(context->batch);
+#else
+    llama_batch_free(context->batch);
+#endif
+    llama_free(context->llama);
+    free(context);
+}
+
+void pr_clear(struct pr_context *context) {
+#ifdef HAS_llama_memory_clear
+    llama_memory_clear(llama_get_memory(context->llama), true);
+#else
+    llama_kv_self_clear(context->llama);
+#endif
+}
+
+// Decodes positions [start, stop) of each row of `tokens` as one sequence each, and waits for the result.
+int pr_decode(struct pr_context *context, const llama_token *tokens, int sequences, int row_length, int start,
+              int stop, int first_output) {
+#ifdef HAS_llama_process
+    struct llama_batch_ext *batch = context->batch;
+    llama_batch_ext_clear(batch);
+#else
+    struct llama_batch batch = context->batch;
+    batch.n_tokens = 0;
+#endif
+    for (int sequence = 0; sequence < sequences; sequence++) {
+        for (llama_pos position = start; position < stop; position++) {
+            llama_token token = tokens[(size_t)sequence * row_length + position];
+#ifdef HAS_llama_process
+            int32_t at = llama_batch_ext_add_token(batch, sequence, token);
+            if (at < 0) return -1;
+            llama_batch_ext_set_pos(batch, at, &position);
+            llama_batch_ext_set_output_logits(batch, at, position >= first_output);
+#else
+            int32_t at = batch.n_tokens++;
+            batch.token[at] = token;
+            batch.pos[at] = position;
+            batch.n_seq_id[at] = 1;
+            batch.seq_id[at][0] = sequence;
+            batch.logits[at] = position >= first_output;
+#endif
+        }
+    }
+#ifdef HAS_llama_process
+    int status = llama_process(context->llama, LLAMA_PROCESS_TYPE_DECODE, batch);
+#else
+    int status = llama_decode(context->llama, batch);
+#endif
+    llama_synchronize(context->llama);
+    return status;
+}
+
+float *pr_logits(struct pr_context *context) { return llama_get_logits(context->llama); }
+
+// ---- graph nodes, as the evaluation callback hands them over
+
+struct pr_tensor {
+    const char *op, *name, *type, *buffer;
+    int64_t shape[4];
+    size_t strides[4], bytes;
+    struct ggml_tensor *sources[4];
+};
+
+const char *pr_op(struct ggml_tensor *tensor) { return ggml_op_desc(tensor); }
+
+void pr_describe(struct ggml_tensor *tensor, struct pr_tensor *out) {
+    ggml_backend_buffer_t buffer = tensor->view_src ? tensor->view_src->buffer : tensor->buffer;
+    out->op = ggml_op_desc(tensor);
+    out->name = ggml_get_name(tensor);
+    out->type = ggml_type_name(tensor->type);
+    out->buffer = buffer ? ggml_backend_buffer_name(buffer) : "";
+    out->bytes = ggml_nbytes(tensor);
+    for (int i = 0; i < 4; i++) {
+        out->shape[i] = tensor->ne[i];
+        out->strides[i] = tensor->nb[i];
+        out->sources[i] = tensor->src[i];
+    }
+}
+
+void pr_read(struct ggml_tensor *tensor, void *data) { ggml_backend_tensor_get(tensor, data, 0, ggml_nbytes(tensor)); }
+void pr_write(struct ggml_tensor *tensor, void *data) { ggml_backend_tensor_set(tensor, data, 0, ggml_nbytes(tensor)); }
+
+bool pr_to_float(int type, const void *data, float *values, int64_t count) {
+    ggml_to_float_t convert = ggml_get_type_traits(type)->to_float;
+    if (convert) convert(data, values, count);
+    return convert != NULL;
+}

@@ -1,0 +1,67 @@
+"""Serves the supervisor's calls. Usage: python -m pplreg.engine.child CHANNEL_FD LIFELINE_FD"""
+
+import os
+import resource
+import select
+import sys
+import threading
+from multiprocessing.connection import Connection
+
+from pplreg.engine.child import log
+from pplreg.engine.child.model import ComputeFailure
+from pplreg.engine.child.session import Session
+from pplreg.engine.protocol import Message
+from pplreg.errors import PplregError
+
+_HEARTBEAT_SECONDS = 0.25
+
+
+class Server:
+    def __init__(self, channel: Connection) -> None:
+        self._channel = channel
+        self._sending = threading.Lock()
+        self._session: Session | None = None
+        self._quantizing = False
+
+    def send(self, kind: Message, value: object) -> None:
+        with self._sending:
+            self._channel.send((kind, value))
+
+    def report_progress(self) -> None:
+        last = None
+        while not threading.Event().wait(_HEARTBEAT_SECONDS):
+            if session := self._session:
+                # Only the log shows the quantizer's progress; elsewhere a stuck kernel might fill it.
+                now = (session.beats, session.library.api.pr_heartbeats(), self._quantizing and log.mark())
+                if now != last:
+                    self.send("alive", None)
+                last = now
+
+    def serve(self) -> None:
+        while True:
+            method, arguments, options = self._channel.recv()
+            self._quantizing = method == "quantize"
+            try:
+                if self._session is None:
+                    self._session = Session(arguments[0], self.send)
+                    self.send("result", None)
+                else:
+                    self.send("result", getattr(self._session, method)(*arguments, **options))
+            except (PplregError, OSError) as error:
+                self.send("error", str(error))
+            except ComputeFailure as error:
+                self.send("fault", str(error))
+
+
+def exit_with_parent(lifeline: int) -> None:
+    """The pipe closes however the parent dies, and this thread runs even while a kernel spins."""
+    select.select([lifeline], [], [])
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump would hold the whole model
+    server = Server(Connection(int(sys.argv[1])))
+    threading.Thread(target=exit_with_parent, args=(int(sys.argv[2]),), daemon=True).start()
+    threading.Thread(target=server.report_progress, daemon=True).start()
+    server.serve()

@@ -1,0 +1,149 @@
+"""Loads one engine's libraries, and only that engine's."""
+
+import ctypes as c
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pplreg.engine.protocol import Device, Inventory, Launch, backend_of
+from pplreg.errors import PplregError
+
+POINTER, TEXT, INT = c.c_void_p, c.c_char_p, c.c_int
+ON_TEXT = c.CFUNCTYPE(None, TEXT)
+ON_NODE = c.CFUNCTYPE(c.c_bool, POINTER, c.c_bool, POINTER)
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class DeviceFacts(c.Structure):
+    _fields_ = (*_fields(TEXT, "name description backend"), ("is_gpu", INT))
+
+
+class Vocabulary(c.Structure):
+    _fields_ = _fields(INT, "size bos eos adds_bos")
+
+
+class ContextOptions(c.Structure):
+    _fields_ = _fields(
+        INT,
+        "n_ctx n_batch n_ubatch sequences threads flash_attn type_k type_v kv_offload op_offload heartbeat",
+    )
+
+
+class TensorFacts(c.Structure):
+    _fields_ = (
+        *_fields(TEXT, "op name type buffer"),
+        ("shape", c.c_int64 * 4),
+        ("strides", c.c_size_t * 4),
+        ("bytes", c.c_size_t),
+        ("sources", POINTER * 4),
+    )
+
+
+class Figures(c.Structure):
+    _fields_ = (
+        *_fields(INT, "vocabulary top"),
+        *_fields(POINTER, "targets probe_ids nll entropy top_logprobs probe_logprobs top_ids fingerprints"),
+    )
+
+
+# The result type, then the argument types.
+_BRIDGE: dict[str, tuple[Any, ...]] = {
+    "pr_layout_matches": (c.c_bool,),
+    "pr_start": (None, TEXT),
+    "pr_each_library": (None, ON_TEXT),
+    "pr_each_cpu_feature": (None, ON_TEXT),
+    "pr_device_count": (INT,),
+    "pr_device": (None, INT, POINTER),
+    "pr_device_memory_used": (c.c_int64, INT),
+    "pr_heartbeats": (c.c_long,),
+    "pr_tensor_type": (INT, TEXT),
+    "pr_file_type": (INT, TEXT),
+    "pr_quantize": (INT, TEXT, TEXT, INT, INT),
+    "pr_load_model": (POINTER, TEXT, POINTER, INT, INT, TEXT, INT, INT),
+    "pr_free_model": (None, POINTER),
+    "pr_vocabulary": (None, POINTER, POINTER),
+    "pr_tokenize": (INT, POINTER, TEXT, INT, POINTER, INT),
+    "pr_token_text": (INT, POINTER, INT, POINTER, INT),
+    "pr_open_context": (POINTER, POINTER, POINTER, POINTER),
+    "pr_close_context": (None, POINTER),
+    "pr_clear": (None, POINTER),
+    "pr_decode": (INT, POINTER, POINTER, INT, INT, INT, INT, INT),
+    "pr_logits": (POINTER, POINTER),
+    "pr_op": (TEXT, POINTER),
+    "pr_describe": (None, POINTER, POINTER),
+    "pr_read": (None, POINTER, POINTER),
+    "pr_write": (None, POINTER, POINTER),
+    "pr_to_float": (c.c_bool, INT, POINTER, POINTER, c.c_int64),
+}
+_REDUCER: dict[str, tuple[Any, ...]] = {
+    "pr_reduce": (None, POINTER, POINTER, POINTER, INT, INT),
+    "pr_divergence": (c.c_double, POINTER, POINTER, INT),
+}
+_WRONG_HEADERS = "Rebuild the engine, or pass --headers with the headers that it was built from."
+
+
+def _bind(path: Path, prototypes: dict[str, tuple[Any, ...]]) -> c.CDLL:
+    library = c.CDLL(str(path), os.RTLD_NOW)
+    for name, (result, *arguments) in prototypes.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def load_reducer(path: Path) -> c.CDLL:
+    return _bind(path, _REDUCER)
+
+
+def _collect(each: Callable[[Any], None]) -> list[str]:
+    found: list[str] = []
+    each(ON_TEXT(lambda text: found.append(os.fsdecode(text or b""))))
+    return found
+
+
+class Library:
+    def __init__(self, launch: Launch) -> None:
+        # Loading by full path, dependencies first, leaves the loader nothing to search for elsewhere.
+        for path in launch.libraries:
+            try:
+                c.CDLL(str(path), c.RTLD_GLOBAL)
+            except OSError as error:
+                raise PplregError(
+                    f"the engine does not load: {error}. Rebuild it, or put what it needs on the library path."
+                ) from error
+        try:
+            self.api = _bind(launch.bridge, _BRIDGE)
+        except OSError as error:
+            raise PplregError(f"the headers do not match the libraries: {error}. {_WRONG_HEADERS}") from error
+        if not self.api.pr_layout_matches():
+            raise PplregError(f"the headers lay out structs unlike the libraries. {_WRONG_HEADERS}")
+        self.api.pr_start(os.fsencode(launch.backend_folder))
+        self._refuse_strangers(launch)
+        self.reducer = load_reducer(launch.reducer)
+        self.features = launch.features
+        devices = tuple(self._device(index) for index in range(self.api.pr_device_count()))
+        if not any(device.backend == "cpu" for device in devices):
+            raise PplregError(
+                f"the engine found no CPU backend in {launch.backend_folder}. Build its `llama` target again."
+            )
+        self.inventory = Inventory(devices, tuple(_collect(self.api.pr_each_cpu_feature)))
+
+    def _refuse_strangers(self, launch: Launch) -> None:
+        own = {path.resolve().parent for path in launch.libraries} | {launch.backend_folder.resolve()}
+        for path in map(Path, _collect(self.api.pr_each_library)):
+            if path.name.startswith(("libllama", "libggml")) and path.resolve().parent not in own:
+                raise PplregError(
+                    f"{path} was loaded, but is not part of the engine in {launch.libraries[-1].parent}. "
+                    "Complete that build, and take the other out of LD_LIBRARY_PATH and LD_PRELOAD."
+                )
+
+    def _device(self, index: int) -> Device:
+        facts = DeviceFacts()
+        self.api.pr_device(index, c.byref(facts))
+        name, description, backend = (
+            text.decode(errors="replace").strip() for text in (facts.name, facts.description, facts.backend)
+        )
+        return Device(index, name, description, backend_of(backend), bool(facts.is_gpu))

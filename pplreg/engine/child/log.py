@@ -1,0 +1,76 @@
+"""Reads the engine's log: some settings have no getter, and only the log tells what took effect."""
+
+import os
+import re
+import sys
+
+from pplreg.engine.protocol import backend_of
+from pplreg.errors import PplregError
+from pplreg.settings import Settings
+
+_ERROR_LINE = re.compile(r"error|fail|invalid|unknown|cannot|not support|requires|must ", re.IGNORECASE)
+
+
+def mark() -> int:
+    """The present end of the log, which the supervisor made this process's standard error."""
+    return os.fstat(sys.stderr.fileno()).st_size
+
+
+def since(start: int) -> str:
+    return os.pread(sys.stderr.fileno(), mark() - start, start).decode(errors="replace")
+
+
+def reason(log: str) -> str:
+    """The lines that best say why the engine refused something."""
+    lines = log.strip().splitlines()
+    telling = [line for line in lines[-12:] if _ERROR_LINE.search(line)] or lines[-2:]
+    return "; ".join(line.strip() for line in telling[:2])
+
+
+def mismatch(name: str, asked: object, got: object) -> PplregError:
+    return PplregError(
+        f"{name} did not take effect: asked for {asked}, but the engine reports {got}. "
+        "Choose a value that this engine and model support, or check that --headers match the build."
+    )
+
+
+def _buffer_backends(log: str, kind: str) -> set[str]:
+    return {backend_of(name) for name in re.findall(rf"(\S+) +{kind} buffer size", log)}
+
+
+def confirm_load(log: str, settings: Settings, backend: str) -> tuple[int, int]:
+    """Return the layers offloaded and the layers in all, the output layer included."""
+    if not settings.repack and re.search(r"REPACK +model buffer", log):
+        raise mismatch("repack", "false", "repacked weights")
+    if backend == "cpu":
+        if strangers := _buffer_backends(log, "model") - {"cpu", "blas"}:
+            raise mismatch("backend", "cpu", ", ".join(sorted(strangers)))
+        layers = re.search(r"n_layer += (\d+)", log)
+        return 0, int(layers[1]) + 1 if layers else 0
+    found = re.search(r"offloaded (\d+)/(\d+) layers", log)
+    if not found:
+        raise mismatch("gpu_layers", settings.gpu_layers, "no offloading")
+    offloaded, total = int(found[1]), int(found[2])
+    expected = total if settings.gpu_layers < 0 else min(settings.gpu_layers, total)
+    if offloaded != expected:
+        raise mismatch("gpu_layers", expected, offloaded)
+    if offloaded and backend not in _buffer_backends(log, "model"):
+        raise mismatch("backend", backend, "all weights on the CPU")
+    return offloaded, total
+
+
+def confirm_context(log: str, settings: Settings) -> bool | None:
+    """Return whether flash attention is on, or None if the model has no attention or the log is silent."""
+    caches = re.findall(r"K \((\w+)\).*V \((\w+)\)", log)
+    asked = (settings.cache_type_k, settings.cache_type_v)
+    if not caches and re.search(r"R \(\w+\).*S \(\w+\)", log):
+        return None
+    if (caches[0] if caches else ("f16", "f16")) != asked:
+        raise mismatch("the cache type", "/".join(asked), "/".join(caches[0]) if caches else "none")
+    if not settings.kv_offload and _buffer_backends(log, "KV") - {"cpu"}:
+        raise mismatch("kv_offload", "false", "a cache on the GPU")
+    states = re.findall(r"(?:flash_attn += |Flash Attention.*?)(enabled|disabled|\b[01]\b)", log)
+    flash_attn = states[-1] in ("enabled", "1") if states else None
+    if settings.flash_attn != "auto" and flash_attn != (settings.flash_attn == "on"):
+        raise mismatch("flash_attn", settings.flash_attn, states[-1] if states else "nothing")
+    return flash_attn

@@ -1,0 +1,135 @@
+"""Access to graph nodes from ggml's evaluation callback."""
+
+import ctypes as c
+import re
+from collections import Counter
+
+import numpy as np
+
+from pplreg.engine.child.library import Library, TensorFacts
+from pplreg.engine.protocol import Node, Nudge, backend_of
+from pplreg.trace import Array
+
+_NO_WORK = frozenset({b"NONE", b"VIEW", b"RESHAPE", b"PERMUTE", b"TRANSPOSE"})
+_PLAIN_TYPES = {b"f32": np.float32, b"f16": np.float16, b"i32": np.int32, b"i64": np.int64, b"i8": np.int8}
+# Scheduler copies are named "CUDA0#name#0", views "name (view)", and unnamed nodes by their index.
+_DECORATION = re.compile(r"^[^#]*#|#\d+$| ?\([^)]*\)*|\b(?:node|leaf)_\d+")
+_LAYER = re.compile(r"(?:-|_l)(\d+)$|^blk\.(\d+)\.")
+
+
+class Hook:
+    """Base of all that listen to the callback. The engine synchronizes at each node that one wants."""
+
+    def __init__(self, library: Library) -> None:
+        self.api = library.api
+        self._occurrences: Counter[str] = Counter()
+        self._call = 0
+        self._layer: int | None = None
+
+    def begin_call(self, positions: range) -> None:
+        self._call = positions.start
+        self._occurrences.clear()
+        self._layer = None
+
+    def wants(self, tensor: int) -> bool:
+        raise NotImplementedError
+
+    def computed(self, tensor: int) -> None:
+        """Called once a wanted node has its output."""
+
+    def facts(self, tensor: int) -> TensorFacts:
+        facts = TensorFacts()
+        self.api.pr_describe(tensor, c.byref(facts))
+        return facts
+
+    def identify(self, tensor: int) -> Node | None:
+        """Describe the next node, or return None for one that computes nothing. Call it once per node."""
+        if self.api.pr_op(tensor) in _NO_WORK:
+            return None
+        facts = self.facts(tensor)
+        if 0 in facts.shape:
+            return None
+        sources = [self.facts(source) for source in facts.sources if source]
+        name, *inputs = (_DECORATION.sub("", f.name.decode(errors="replace")) for f in (facts, *sources))
+        weights = [(n, f.type.decode()) for n, f in zip(inputs, sources, strict=True) if n.endswith(".weight")]
+        if found := next(filter(None, map(_LAYER.search, (name, *inputs))), None):
+            self._layer = int(found[1] or found[2])
+        if name.startswith("result_") or any(not n.startswith("blk.") for n, _ in weights):
+            self._layer = None
+        op = facts.op.decode()
+        # Backends reorder graphs, so a node is known by what it is, not by its index.
+        identity = f"{op} {name} {inputs} {facts.shape[:]}"
+        self._occurrences[identity] += 1
+        return Node(
+            key=f"{self._call} {identity} {self._occurrences[identity]}",
+            op=op,
+            tensor=name or f"{op.lower()}({', '.join(filter(None, inputs))})",
+            layer=self._layer,
+            weight_type=weights[0][1] if weights else None,
+            input_types=tuple(source.type.decode() for source in sources),
+            shape=tuple(facts.shape),
+            backend=backend_of(facts.buffer.decode()),
+        )
+
+    def read(self, tensor: int) -> Array:
+        data = np.empty(self.facts(tensor).bytes, np.uint8)
+        self.api.pr_read(tensor, data.ctypes.data)
+        return data
+
+    def write(self, tensor: int, data: Array) -> None:
+        self.api.pr_write(tensor, data.ctypes.data)
+
+    def values(self, tensor: int, data: Array) -> Array | None:
+        """Bytes laid out like the tensor's, as float rows; None for a type that cannot be converted."""
+        facts = self.facts(tensor)
+        if dtype := _PLAIN_TYPES.get(facts.type):
+            view: Array = np.ndarray(facts.shape[::-1], dtype, data, strides=facts.strides[::-1])
+            return view.astype(np.float32, copy=False).reshape(-1, facts.shape[0])
+        rows = int(np.prod(facts.shape[1:]))
+        values = np.empty((rows, facts.shape[0]), np.float32)
+        converted = rows * facts.strides[1] == data.size and self.api.pr_to_float(
+            self.api.pr_tensor_type(facts.type), data.ctypes.data, values.ctypes.data, values.size
+        )
+        return values if converted else None
+
+
+class Census(Hook):
+    """Lists which op ran on which backend, with which weight or cache type."""
+
+    def __init__(self, library: Library) -> None:
+        super().__init__(library)
+        self.ops: dict[str, set[str]] = {}
+        self._sizes: Counter[int] = Counter()
+        self._listening = True
+
+    def begin_call(self, positions: range) -> None:
+        super().begin_call(positions)
+        self._sizes[len(positions)] += 1
+        self._listening = self._sizes[len(positions)].bit_count() == 1  # steps of one size hardly differ
+
+    def wants(self, tensor: int) -> bool:
+        if self._listening and (node := self.identify(tensor)):
+            kind = node.input_types[1] if node.op == "FLASH_ATTN_EXT" else node.weight_type
+            label = f"{node.op}({kind})" if kind else node.op
+            self.ops.setdefault(node.backend, set()).add(label)
+        return False
+
+
+class Nudger(Hook):
+    """Moves the input embeddings by about one rounding step, so that all later roundings fall anew."""
+
+    def __init__(self, library: Library, nudge: Nudge) -> None:
+        super().__init__(library)
+        self._size = nudge.size
+        self._random = np.random.RandomState(nudge.seed)  # its stream is the same in every numpy
+
+    def wants(self, tensor: int) -> bool:
+        if self.api.pr_op(tensor) != b"GET_ROWS":
+            return False
+        facts = self.facts(tensor)
+        return facts.type == b"f32" and b"token_embd" in self.facts(facts.sources[0]).name
+
+    def computed(self, tensor: int) -> None:
+        values = self.read(tensor).view(np.float32)
+        values *= self._random.uniform(1 - self._size, 1 + self._size, values.size)
+        self.write(tensor, values)

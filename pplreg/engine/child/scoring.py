@@ -1,0 +1,125 @@
+"""llama-perplexity's protocol: decode each batch, and reduce its logits while the next one decodes."""
+
+import ctypes as c
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
+
+import numpy as np
+import xxhash
+
+from pplreg.engine.child.library import Figures
+from pplreg.engine.child.model import Context
+from pplreg.trace import TOP_TOKENS, Array, Trace
+
+_LOGITS_PER_TASK = 1 << 19  # below this, waking a thread costs more than it saves
+
+# Sees each call's raw logits, with the flat [chunk, output] slot of each row in its batch.
+Tap = Callable[[range, Array, Array], None]
+
+
+class BatchFigures:
+    """The arrays that the reducer fills for one batch. Each chunk's last output predicts nothing."""
+
+    def __init__(self, tokens: Array, first: int, vocabulary: int, probe_ids: Array | None) -> None:
+        self.first = first
+        shape = (len(tokens), tokens.shape[1] - first)
+        self.arrays: dict[str, Array] = {
+            "targets": np.zeros(shape, np.int32),
+            "nll": np.empty(shape, np.float32),
+            "entropy": np.empty(shape, np.float32),
+            "top_ids": np.empty((*shape, TOP_TOKENS), np.int32),
+            "top_logprobs": np.empty((*shape, TOP_TOKENS), np.float32),
+            "fingerprints": np.empty(shape, np.uint64),
+        }
+        self.arrays["targets"][:, :-1] = tokens[:, first + 1 :]
+        if probe_ids is not None:
+            self.arrays["probe_ids"] = np.zeros((*shape, TOP_TOKENS), np.int32)
+            self.arrays["probe_ids"][:, :-1] = probe_ids.clip(0, vocabulary - 1)
+            self.arrays["probe_logprobs"] = np.empty((*shape, TOP_TOKENS), np.float32)
+        self.struct = Figures(vocabulary, TOP_TOKENS, **{k: a.ctypes.data for k, a in self.arrays.items()})
+
+    def slots(self, positions: range) -> Array:
+        chunks, outputs = self.arrays["nll"].shape
+        within = np.arange(max(positions.start, self.first), positions.stop, dtype=np.int64) - self.first
+        return (np.arange(chunks, dtype=np.int64)[:, None] * outputs + within).ravel()
+
+    def trace(self) -> Trace:
+        digests = tuple(xxhash.xxh3_64_hexdigest(row.tobytes()) for row in self.arrays["fingerprints"])
+        nll = self.arrays["nll"]
+        nll[np.isnan(nll[:, -1]), -2] = np.nan  # a NaN in the unscored output must not go unseen
+        scored = {name: array[:, :-1] for name, array in self.arrays.items() if name != "targets"}
+        return Trace(self.first, digests, **scored)
+
+
+class Scorer:
+    """With two contexts, one decodes while the logits of the other are reduced in place."""
+
+    def __init__(self, contexts: Sequence[Context], tap: Tap | None = None) -> None:
+        self._contexts, self._tap = contexts, tap
+        self._settings, self._model = contexts[0].settings, contexts[0].model
+        # A GPU's decoding thread needs a core to itself; on the CPU the engine's threads are idle meanwhile.
+        self._threads = max(1, (self._settings.threads or 1) - 2 * (len(contexts) - 1))
+        self._pool = ThreadPoolExecutor(self._threads)
+        self.decode_seconds = 0.0
+
+    def run(
+        self,
+        tokens: Array,
+        batches: Sequence[range],
+        probe_ids: Array | None,
+        on_batch: Callable[[Trace], None],
+        on_call: Callable[[], None],
+    ) -> None:
+        pending: deque[Future[Trace]] = deque()
+        with self._pool, ThreadPoolExecutor(len(self._contexts)) as finishers:
+            for number, chunks in enumerate(batches):
+                context = self._contexts[number % len(self._contexts)]
+                probes = None if probe_ids is None else probe_ids[chunks.start : chunks.stop]
+                finish = self._decode(context, chunks, tokens[chunks.start : chunks.stop].copy(), probes, on_call)
+                pending.append(finishers.submit(finish))
+                if len(pending) == len(self._contexts):
+                    on_batch(pending.popleft().result())
+            for future in pending:
+                on_batch(future.result())
+
+    def _decode(
+        self, context: Context, chunks: range, tokens: Array, probes: Array | None, on_call: Callable[[], None]
+    ) -> Callable[[], Trace]:
+        """Decode one batch, and return the work that is left to do on its last logits."""
+        first, vocabulary = self._settings.first_scored, self._model.vocabulary
+        figures = BatchFigures(tokens, first, vocabulary.size, probes)
+        if vocabulary.adds_bos:
+            tokens[:, 0] = vocabulary.bos
+        context.clear()
+        calls = self._settings.calls()
+        for positions in calls:
+            started = time.perf_counter()
+            context.decode(tokens, positions, first)
+            self.decode_seconds += time.perf_counter() - started
+            on_call()
+            if positions is not calls[-1] and positions.stop > first:
+                self._reduce(context, chunks, figures, positions)
+
+        def finish() -> Trace:
+            self._reduce(context, chunks, figures, calls[-1])
+            return figures.trace()
+
+        return finish
+
+    def _reduce(self, context: Context, chunks: range, figures: BatchFigures, positions: range) -> None:
+        slots, address, size = figures.slots(positions), context.logits(), self._model.vocabulary.size
+
+        def reduce(rows: tuple[int, int]) -> None:
+            self._model.library.reducer.pr_reduce(c.byref(figures.struct), address, slots.ctypes.data, *rows)
+
+        tasks = min(self._threads, slots.size, slots.size * size // _LOGITS_PER_TASK)
+        if tasks > 1:
+            list(self._pool.map(reduce, pairwise(slots.size * n // tasks for n in range(tasks + 1))))
+        else:
+            reduce((0, slots.size))
+        if self._tap:
+            logits = np.ctypeslib.as_array(c.cast(address, c.POINTER(c.c_float)), (slots.size, size))
+            self._tap(chunks, slots, logits)

@@ -1,0 +1,169 @@
+"""What the supervisor can ask of the child. It holds at most one model, and one case's contexts."""
+
+import os
+import re
+import resource
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+from pplreg.engine.child import log
+from pplreg.engine.child.divergence import LogitExchange
+from pplreg.engine.child.library import Library
+from pplreg.engine.child.model import Context, Model
+from pplreg.engine.child.nodes import Census, Hook, Nudger
+from pplreg.engine.child.scoring import Scorer, Tap
+from pplreg.engine.child.watching import Watcher
+from pplreg.engine.protocol import Inventory, Job, Launch, Message, Nudge, RunInfo, Sighting, Usage, Watch
+from pplreg.errors import PplregError
+from pplreg.settings import Settings
+from pplreg.trace import Array
+
+_OVERLAP_LOGIT_BYTES = 1 << 30  # a second context holds a second buffer of logits
+
+
+def _peak_memory() -> int:
+    if sys.platform == "linux":  # there, ru_maxrss starts from the parent's
+        found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        if found:
+            return int(found[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _engine_variables() -> dict[str, str]:
+    return {
+        name: "(hidden)" if re.search(r"KEY|TOKEN$|SECRET|PASSWORD", name) else value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(("GGML_", "LLAMA_"))
+    }
+
+
+class Session:
+    def __init__(self, launch: Launch, send: Callable[[Message, object], None]) -> None:
+        self.library = Library(launch)
+        self.beats = 0
+        self._send = send
+        self._model: Model | None = None
+        self._loaded: object = None
+        self._contexts: list[Context] = []
+        self._vocabulary: tuple[Path, Model] | None = None
+        self._device_memory_before: int | None = None
+
+    def beat(self) -> None:
+        self.beats += 1
+
+    def inventory(self) -> Inventory:
+        return self.library.inventory
+
+    def quantize(self, source: Path, target: Path, file_type: str, threads: int) -> None:
+        code = self.library.api.pr_file_type(file_type.encode())
+        if code < 0:
+            raise PplregError(f"the bundled engine has no weight type {file_type}. Choose another.")
+        start = log.mark()
+        if self.library.api.pr_quantize(os.fsencode(source), os.fsencode(target), code, threads):
+            raise PplregError(
+                f"cannot quantize to {file_type}: {log.reason(log.since(start))}. "
+                "Choose another type, or check the free space of the cache."
+            )
+
+    def _vocabulary_of(self, path: Path) -> Model:
+        if not self._vocabulary or self._vocabulary[0] != path:
+            loaded = Model(self.library, path, Settings(), [], vocab_only=True)
+            if self._vocabulary:
+                self._vocabulary[1].close()
+            self._vocabulary = (path, loaded)
+        return self._vocabulary[1]
+
+    def tokenize(self, path: Path, text: str, needed: int | None) -> Array:
+        return self._vocabulary_of(path).tokenize(text, needed)
+
+    def spell(self, path: Path, runs: Sequence[Sequence[int]]) -> list[str]:
+        return [self._vocabulary_of(path).spell(run) for run in runs]
+
+    def _load(self, job: Job, measure_memory: bool) -> Model:
+        settings = job.settings
+        wanted = (job.model, job.backend, settings.gpu_layers, settings.split_mode, settings.repack)
+        if self._model and self._loaded == wanted:
+            return self._model
+        if self._model:
+            self._model.close()
+            self._model = None
+        gpus = [d for d in self.library.inventory.devices if d.is_gpu and d.backend == job.backend]
+        if job.backend != "cpu" and not gpus:
+            raise PplregError(f"this process sees no {job.backend} device. Check the case's variables.")
+        gpus = gpus[:1] if settings.split_mode == "none" else gpus
+        if gpus and measure_memory:
+            self._device_memory_before = sum(self.library.api.pr_device_memory_used(g.index) for g in gpus)
+        self._model, self._loaded = Model(self.library, job.model, settings, gpus), wanted
+        return self._model
+
+    def open(
+        self,
+        job: Job,
+        nudge: Nudge | None = None,
+        census: bool = False,
+        watched: bool = False,
+        overlap: bool = False,
+        measure_memory: bool = False,
+    ) -> RunInfo:
+        """Make a fresh context for the job, and confirm that its settings took effect."""
+        while self._contexts:
+            self._contexts.pop().close()
+        model, settings = self._load(job, measure_memory), job.settings
+        offloaded, layers = log.confirm_load(model.log, settings, job.backend)
+        hook: Hook | None = None
+        if nudge:
+            hook = Nudger(self.library, nudge)
+        elif watched:
+            hook = Watcher(self.library, self.beat)
+        elif census:
+            hook = Census(self.library)
+        self._contexts.append(Context(model, settings, hook))
+        outputs = min(settings.call_size, settings.sequences * (settings.ctx_size - settings.first_scored))
+        if overlap and model.gpus and outputs * model.vocabulary.size * 4 <= _OVERLAP_LOGIT_BYTES:
+            with suppress(PplregError):  # without the memory for it, scoring is only slower
+                self._contexts.append(Context(model, settings))
+        return RunInfo(
+            backend=job.backend,
+            devices=[gpu.description for gpu in model.gpus],
+            layers_offloaded=offloaded,
+            layers=layers,
+            flash_attn=self._contexts[0].flash_attn,
+            threads=settings.threads or 1,
+            env=_engine_variables(),
+        )
+
+    def score(
+        self, tokens: Array, batches: Sequence[range], probe_ids: Array | None = None, tap: Tap | None = None
+    ) -> Usage:
+        """Send a trace of each batch as it is finished."""
+        scorer = Scorer(self._contexts, tap)
+        scorer.run(tokens, batches, probe_ids, lambda trace: self._send("batch", trace), self.beat)
+        device_bytes = None
+        if self._device_memory_before is not None:
+            used = sum(self.library.api.pr_device_memory_used(g.index) for g in self._contexts[0].model.gpus)
+            device_bytes = max(0, used - self._device_memory_before)
+        decoded = sum(map(len, batches)) * tokens.shape[1]
+        return Usage(scorer.decode_seconds, decoded, _peak_memory(), device_bytes)
+
+    def ops(self) -> dict[str, list[str]]:
+        hook = self._contexts[0].hook
+        assert isinstance(hook, Census)
+        return {backend: sorted(ops) for backend, ops in sorted(hook.ops.items())}
+
+    def exchange_logits(self, tokens: Array, path: Path, saving: bool) -> tuple[Usage, Array]:
+        """Score the tokens, and either save their logits or measure the divergence from saved ones."""
+        settings = self._contexts[0].settings
+        shape = (len(tokens), settings.ctx_size - settings.first_scored)
+        exchange = LogitExchange(self.library, path, saving, shape, settings.threads or 1)
+        usage = self.score(tokens, settings.batches(len(tokens)), tap=exchange)
+        return usage, exchange.divergence[:, :-1]
+
+    def watch(self, tokens: Array, watch: Watch) -> Sighting:
+        """Score one batch while the callback looks at the nodes that `watch` names."""
+        hook = self._contexts[0].hook
+        assert isinstance(hook, Watcher)
+        with closing(hook.start(watch)):
+            self.score(tokens, [range(len(tokens))])
+        return hook.sighting

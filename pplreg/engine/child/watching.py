@@ -1,0 +1,145 @@
+"""Looks at the outputs of graph nodes, for `locate`. No more than a few tensors are held at a time."""
+
+import mmap
+import pickle
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import IO, Self
+
+import numpy as np
+import xxhash
+
+from pplreg.engine.child.library import Library
+from pplreg.engine.child.nodes import Hook
+from pplreg.engine.protocol import Node, NodeError, Sighting, Watch
+from pplreg.errors import PplregError
+from pplreg.trace import Array
+
+_READ_AHEAD_BYTES = 1 << 30
+# These place or move the minus infinities that masks are made of.
+_MASKING_OPS = frozenset({"FILL", "DIAG_MASK_INF", "SET_ROWS", "CPY", "CONT", "CAST", "PAD", "CONCAT"})
+
+
+def measure_error(reference: Array, values: Array) -> NodeError | None:
+    """Compare two outputs, as [row, column]. None if they are equal."""
+    with np.errstate(all="ignore"):
+        same = (values == reference) | (np.isnan(values) & np.isnan(reference))
+        if same.all():
+            return None
+        gap = np.nan_to_num(np.where(same, 0, values - reference), nan=1e15, posinf=1e15, neginf=-1e15)
+        reference = np.nan_to_num(reference, nan=0, posinf=0, neginf=0)
+        wrong = np.einsum("ij,ij->i", gap, gap).astype(np.float64)
+        size = np.einsum("ij,ij->i", reference, reference).astype(np.float64)
+        along = np.einsum("ij,ij->i", gap, reference).astype(np.float64)
+    # Rows count alike, or one huge activation would hide all else; rows near zero are given a floor.
+    used = (size > 0) | (wrong > 0)
+    size = np.maximum(size, 0.01 * np.median(size[used]) + 1e-30)
+    large = np.abs(gap) >= 0.01 * np.abs(gap).max()
+    rows, columns = np.flatnonzero(large.any(axis=1)), np.flatnonzero(large.any(axis=0))
+    return NodeError(
+        overall=float(np.sqrt((wrong / size)[used].mean())),
+        worst_row=float(np.sqrt((wrong / size).max())),
+        gain=float((along / size)[used].mean()),
+        rows=(int(rows[0]), int(rows[-1])),
+        columns=(int(columns[0]), int(columns[-1])),
+        count=int(large.sum()),
+    )
+
+
+class Watcher(Hook):
+    def __init__(self, library: Library, beat: Callable[[], None]) -> None:
+        super().__init__(library)
+        self._beat = beat
+        self._watch = Watch()
+        self._node: Node | None = None
+        self._stream: IO[bytes] | None = None
+        self._marker: mmap.mmap | None = None
+        self._ahead: dict[str, Array] = {}
+        self._resources = ExitStack()
+        self._odd: tuple[str, int, Array] | None = None  # outlives a pass, to be compared in a later one
+        self.sighting = Sighting()
+
+    def start(self, watch: Watch) -> Self:
+        self._watch, self.sighting = watch, Sighting()
+        self._stream = self._marker = None
+        if pipe := watch.send_to or watch.receive_from:
+            self._stream = self._resources.enter_context(pipe.open("wb" if watch.send_to else "rb"))
+        if watch.marker:
+            with watch.marker.open("r+b") as file:
+                self._marker = self._resources.enter_context(mmap.mmap(file.fileno(), 0))
+        return self
+
+    def close(self) -> None:
+        self._ahead.clear()
+        self._resources.close()
+
+    def wants(self, tensor: int) -> bool:
+        watch, node = self._watch, self.identify(tensor)
+        if node is None:
+            return False
+        if watch.list_nodes:
+            self.sighting.nodes.append(node)
+        if watch.keys is not None and node.key not in watch.keys:
+            return False
+        self._node = node
+        if self._marker:
+            self._marker.seek(0)
+            self._marker.write(pickle.dumps(node))
+        return True
+
+    def computed(self, tensor: int) -> None:
+        self._beat()
+        node, data = self._node, self.read(tensor)
+        assert node is not None
+        if self._watch.find_nonfinite and self.sighting.nonfinite is None:
+            self._look_for_nonfinite(node, self.values(tensor, data))
+        if self._watch.send_to and self._stream:
+            pickle.dump((node.key, data), self._stream, protocol=5)
+        elif self._watch.receive_from:
+            self._follow_reference(node, tensor, data)
+        elif self._watch.expected is not None:
+            self._compare_with_earlier_runs(node, tensor, data)
+
+    def _look_for_nonfinite(self, node: Node, values: Array | None) -> None:
+        if values is None or np.isfinite(values).all():
+            return
+        masking = node.op in _MASKING_OPS or "mask" in node.key
+        bad = np.isnan(values) | (values == np.inf) if masking else ~np.isfinite(values)
+        if bad.any():
+            self.sighting.nonfinite = (node, measure_error(np.zeros_like(values), bad.astype(np.float32)))
+
+    def _difference(self, tensor: int, reference: Array, data: Array) -> NodeError | None:
+        expected, actual = self.values(tensor, reference), self.values(tensor, data)
+        if expected is None or actual is None:
+            expected, actual = (raw.astype(np.float32)[None] for raw in (reference, data))
+        return measure_error(expected, actual)
+
+    def _follow_reference(self, node: Node, tensor: int, data: Array) -> None:
+        """Measure the node's own error, then hand later nodes the reference's output in its place."""
+        assert self._stream is not None
+        while node.key not in self._ahead:
+            try:
+                key, sent = pickle.load(self._stream)
+            except (EOFError, pickle.UnpicklingError) as error:
+                raise PplregError("the reference stopped sending tensors. Run `check` on it.") from error
+            self._ahead[key] = sent
+            if len(self._ahead) > 1 and sum(a.size for a in self._ahead.values()) > _READ_AHEAD_BYTES:
+                raise PplregError("the two graphs are ordered too differently. Use a smaller ubatch_size.")
+        reference = self._ahead.pop(node.key)
+        if reference.size == data.size and not np.array_equal(reference, data):
+            if difference := self._difference(tensor, reference, data):
+                self.sighting.errors.append((node, difference))
+            self.write(tensor, reference)
+
+    def _compare_with_earlier_runs(self, node: Node, tensor: int, data: Array) -> None:
+        assert self._watch.expected is not None
+        digest = self.sighting.digests[node.key] = xxhash.xxh3_64_intdigest(data.data)
+        if self._watch.measure == node.key:
+            if self._odd is None or self._odd[0] != node.key:
+                self._odd = (node.key, digest, data)
+            elif self._odd[1] != digest and (difference := self._difference(tensor, data, self._odd[2])):
+                self.sighting.errors.append((node, difference))
+        if self.sighting.varied is None and self._watch.expected.get(node.key, digest) != digest:
+            self.sighting.varied = node
+            if self._watch.measure is None:
+                self._odd = (node.key, digest, data)

@@ -1,0 +1,56 @@
+"""The threads and the platform that this machine stands for."""
+
+import math
+import os
+import platform
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from pplreg.engine.protocol import Inventory
+
+# Build options and x86 extensions that choose no kernel of their own: they do not make another platform.
+_NOT_PLATFORM = {"openmp", "repack", "aarch64_repack", "llamafile", "accelerate", "sse3", "ssse3", "bmi2"}
+_MOST_THREADS = 32
+
+
+def usable_cpus() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # a container may show more processors than it may use
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        count = min(count, math.ceil(int(quota) / int(period)))
+    return count
+
+
+@cache
+def default_threads() -> int:
+    """About one for each fast core: ggml's threads wait for the slowest at every op."""
+    count = usable_cpus()
+    with suppress(OSError, ValueError):
+        if sys.platform == "darwin":
+            answer = subprocess.run(["sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True)
+            count = int(answer.stdout)
+        elif count > 4 and Path("/sys/devices/system/cpu/smt/active").read_text().strip() == "1":
+            count = max(4, min(count, (os.cpu_count() or count) // 2))
+    return min(count, _MOST_THREADS)
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9_]+", "-", text.lower()).strip("-")
+
+
+def architecture() -> str:
+    return {"aarch64": "arm64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine().lower())
+
+
+def platform_name(inventory: Inventory, backend: str) -> str:
+    """The backend and GPU, or the architecture, compiled CPU features and BLAS."""
+    if backend != "cpu":
+        gpu = next(device for device in inventory.devices if device.backend == backend)
+        return slug(f"{backend}-{gpu.description}")
+    features = sorted({feature.lower() for feature in inventory.cpu_features} - _NOT_PLATFORM)
+    blas = [f"blas-{device.description}" for device in inventory.devices if device.backend == "blas"]
+    return slug("-".join(["cpu", architecture(), *features, *blas]))

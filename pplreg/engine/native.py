@@ -1,0 +1,77 @@
+"""Compiles the two small C files, once for each set of headers."""
+
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from pplreg.engine.discovery import Build
+from pplreg.engine.protocol import Launch
+from pplreg.errors import PplregError
+from pplreg.files import cache_dir, key_of, made_once
+
+_OPTIONAL_API = (
+    "flash_attn_type",
+    "llama_memory_clear",
+    "llama_process",
+    "op_offload",
+    "swa_full",
+    "use_extra_bufts",
+)
+_HEADERS = ("llama.h", "ggml.h", "ggml-backend.h")
+
+
+def compiler() -> list[str]:
+    named = shlex.split(os.environ.get("CC", ""))
+    for command in [named] if named else [["cc"], ["gcc"], ["clang"]]:
+        if shutil.which(command[0]):
+            return command
+    raise PplregError(
+        f"no C compiler was found{f' (CC is {named[0]})' if named else ''}, and one is needed to read the "
+        "engine's struct layouts from its headers. Install gcc or clang, or name one in CC."
+    )
+
+
+def _compile(name: str, flags: list[str], includes: tuple[Path, ...] = (), headers: str = "") -> Path:
+    source = Path(__file__).with_name(f"{name}.c")
+
+    def build(target: Path) -> None:
+        command = [*compiler(), "-std=gnu11", "-shared", "-fPIC", "-w", *flags, *(f"-I{i}" for i in includes)]
+        done = subprocess.run([*command, source, "-o", target, "-lm"], capture_output=True, text=True)
+        if done.returncode:
+            errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr.strip()]
+            advice = "Check --headers; if they are right, pplreg does not know this engine's API yet"
+            raise PplregError(
+                f"{source.name} does not compile: {' | '.join(errors[:3])}. "
+                f"{advice if includes else 'Name another compiler in CC'}."
+            )
+
+    key = key_of(source.read_text(), flags, headers, sys.platform, platform.machine())
+    return made_once(cache_dir("native") / f"{name}-{key}.so", build)
+
+
+def compile_reducer(vectorized: bool = True) -> Path:
+    cpu = Path("/proc/cpuinfo")
+    wide = vectorized and cpu.exists() and " avx2" in cpu.read_text()
+    return _compile("reduce", ["-O3", "-ffp-contract=off", *(["-mavx2"] if wide else [])])
+
+
+def prepare(build: Build) -> Launch:
+    paths = [folder / name for folder in build.includes for name in _HEADERS if (folder / name).exists()]
+    headers = "".join(path.read_text(encoding="utf-8", errors="replace") for path in paths)
+    code = re.sub(r"//.*|/\*[\s\S]*?\*/", "", headers)
+    features = [word for word in _OPTIONAL_API if re.search(rf"\b{word}\b", code)]
+    file_types = dict.fromkeys(re.findall(r"\bLLAMA_FTYPE_MOSTLY_(\w+)", code))
+    flags = [
+        "-O1",
+        "-DFILE_TYPES=" + " ".join(f"X({name})" for name in file_types),
+        *(f"-DHAS_{word}" for word in features),
+        # The bridge links to nothing: its symbols come from the libraries that the child loads first.
+        *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []),
+    ]
+    bridge = _compile("bridge", flags, build.includes, headers)
+    return Launch(build.libraries, build.backend_folder, bridge, compile_reducer(), frozenset(features))

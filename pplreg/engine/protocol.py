@@ -1,0 +1,131 @@
+"""The plain values that pass between the supervisor and its child."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from pplreg.settings import Settings
+
+Message = Literal["alive", "batch", "result", "error", "fault"]
+
+
+@dataclass(frozen=True)
+class Launch:
+    libraries: tuple[Path, ...]  # in the order to load them
+    backend_folder: Path  # where loadable backends are
+    bridge: Path
+    reducer: Path
+    features: frozenset[str]  # the optional parts of the API that the headers have
+
+
+@dataclass(frozen=True)
+class Device:
+    index: int
+    name: str
+    description: str
+    backend: str  # cpu, blas, cuda, metal, vulkan, ...
+    is_gpu: bool
+
+
+@dataclass(frozen=True)
+class Inventory:
+    devices: tuple[Device, ...]
+    cpu_features: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Path
+    settings: Settings  # with `threads` filled in
+    backend: str
+    env: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What really ran, as the live context and its log tell it."""
+
+    backend: str
+    devices: list[str]
+    layers_offloaded: int
+    layers: int
+    flash_attn: bool | None
+    threads: int
+    env: dict[str, str]
+    ops: dict[str, list[str]] = field(default_factory=dict)  # by backend, as "MUL_MAT(q4_0)"
+
+
+@dataclass(frozen=True)
+class Usage:
+    decode_seconds: float
+    tokens: int
+    host_bytes: int
+    device_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Nudge:
+    """A harmless perturbation: each input embedding value is scaled by up to 1 +/- size."""
+
+    size: float
+    seed: int
+
+
+@dataclass(frozen=True)
+class Node:
+    """One op of the graph. `key` finds the same op in another run, build or backend."""
+
+    key: str
+    op: str
+    tensor: str
+    layer: int | None
+    weight_type: str | None
+    input_types: tuple[str, ...]
+    shape: tuple[int, ...]
+    backend: str
+
+
+@dataclass(frozen=True)
+class NodeError:
+    """How an op's output differs from the reference's, relative to the size of the latter."""
+
+    overall: float
+    worst_row: float
+    gain: float  # the part of the error that is a plain scaling
+    rows: tuple[int, int]  # the first and last that are wrong
+    columns: tuple[int, int]
+    count: int
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What to do at the nodes of one pass."""
+
+    keys: frozenset[str] | None = None  # the nodes to stop at; None for all
+    list_nodes: bool = False
+    find_nonfinite: bool = False
+    expected: dict[str, int] | None = None  # the digest of each output in an earlier pass
+    measure: str | None = None  # a node to compare, value by value, with its output in an odd pass
+    send_to: Path | None = None  # a pipe that takes each output
+    receive_from: Path | None = None  # a pipe that gives the reference's outputs
+    marker: Path | None = None  # a file that holds the last node started, and survives a crash
+
+
+@dataclass
+class Sighting:
+    """What a watched pass saw."""
+
+    nodes: list[Node] = field(default_factory=list)
+    digests: dict[str, int] = field(default_factory=dict)
+    varied: Node | None = None
+    nonfinite: tuple[Node, NodeError | None] | None = None
+    errors: list[tuple[Node, NodeError]] = field(default_factory=list)
+
+
+def backend_of(name: str) -> str:
+    """The backend behind a registry, device or buffer name, such as MTL0_Private or CUDA_Host."""
+    name = name.lower()
+    if not name or name.startswith(("cpu", "amx")) or name.endswith("host"):
+        return "cpu"
+    base = name.split("_")[0].rstrip("0123456789")
+    return {"mtl": "metal", "hip": "rocm"}.get(base, base)

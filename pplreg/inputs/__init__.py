@@ -1,0 +1,1 @@
+"""Corpora and models: fetching, converting, generating and caching them."""

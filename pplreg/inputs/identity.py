@@ -1,0 +1,83 @@
+"""A model's identity: a hash of its tensors and of the metadata that affects results."""
+
+import json
+import math
+import re
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import xxhash
+
+from pplreg.errors import PplregError
+from pplreg.files import cache_dir, made_once, stamp
+from pplreg.inputs.gguf_header import read_header
+
+_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+_DESCRIPTIVE = re.compile(r"general\.(?!architecture)|split\.|quantize\.|tokenizer\.(chat_template|huggingface)")
+_READ_SIZE = 1 << 22
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    weights: str
+    tensor_types: dict[str, int]
+    file_bytes: int
+    parameters: int
+    experts: int
+    longest_context: int | None  # set where positions are a table that ends
+
+
+def shard_names(name: str) -> list[str]:
+    """All the files of a split model, given any one of them."""
+    found = _SHARD.fullmatch(name)
+    if not found:
+        return [name]
+    return [f"{found[1]}-{number:05}-of-{found[3]}.gguf" for number in range(1, int(found[3]) + 1)] or [name]
+
+
+def _measure(paths: list[Path]) -> ModelFacts:
+    headers = [read_header(path) for path in paths]
+    tensors = [tensor for header in headers for tensor in header.tensors]
+    if not tensors:
+        raise PplregError(f"{paths[0]} holds no tensors. Name a model, not a vocabulary.")
+    entries = {
+        key: xxhash.xxh3_128_hexdigest(value)
+        for key, value in headers[0].encoded.items()
+        if not _DESCRIPTIVE.match(key)
+    }
+    parameters = 0
+    for path, header in zip(paths, headers, strict=True):
+        with path.open("rb") as file:
+            for tensor in header.tensors:
+                digest = xxhash.xxh3_128(f"{tensor.type} {[n for n in tensor.shape if n > 1]}".encode())
+                file.seek(tensor.start)
+                for at in range(0, tensor.size, _READ_SIZE):
+                    digest.update(file.read(min(_READ_SIZE, tensor.size - at)))
+                entries[f"tensor {tensor.name}"] = digest.hexdigest()
+                parameters += math.prod(tensor.shape)
+    values = headers[0].values
+    return ModelFacts(
+        weights=xxhash.xxh3_128_hexdigest(json.dumps(entries, sort_keys=True).encode()),
+        tensor_types=dict(sorted(Counter(tensor.type for tensor in tensors).items())),
+        file_bytes=sum(path.stat().st_size for path in paths),
+        parameters=parameters,
+        experts=values.get(f"{values.get('general.architecture')}.expert_count") or 0,
+        longest_context=next((t.shape[-1] for t in tensors if t.name == "position_embd.weight"), None),
+    )
+
+
+def model_facts(path: Path) -> ModelFacts:
+    """Read the model once; later calls cost a `stat`."""
+    paths = [path.with_name(name) for name in shard_names(path.name)]
+    for part in paths:
+        if not part.is_file():
+            what = "a part of the split model" if len(paths) > 1 else "the model"
+            raise PplregError(f"{what} is missing: {part}. Check the path.")
+    entry = cache_dir("identities") / f"1-{stamp(paths)}.json"
+    made_once(entry, lambda target: target.write_text(json.dumps(asdict(_measure(paths)))))
+    try:
+        return ModelFacts(**json.loads(entry.read_text()))
+    except (ValueError, TypeError):
+        entry.unlink()
+        return _measure(paths)

@@ -1,0 +1,22 @@
+"""Rebuilds wiki.test.raw from the hub's rows. Usage: python wikitext.py DATASET TARGET"""
+
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def join_rows(rows: Iterable[str]) -> str:
+    """The hub keeps each line with its newline, but a blank line (a space and a newline) as nothing."""
+    return "".join(row or " \n" for row in rows)
+
+
+if __name__ == "__main__":
+    from datasets import load_dataset
+
+    try:
+        rows = load_dataset(sys.argv[1], "wikitext-2-raw-v1", split="test")["text"]
+    except Exception as error:  # the caller shows this line in place of a traceback
+        print(type(error).__name__, str(error).partition(os.linesep)[0][:200], sep=": ")
+        sys.exit(1)
+    Path(sys.argv[2]).write_bytes(join_rows(rows).encode())

@@ -1,0 +1,1 @@
+"""Pure functions from traces to verdicts: no I/O and no engine."""
