@@ -1,0 +1,32 @@
+"""A perplexity regression gate for llama.cpp kernels. docs/python.md describes this API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pplreg.errors import PplregError, UsageError
+
+if TYPE_CHECKING:
+    from pplreg.api import check, frame, ladder, load, locate, refresh, score, variance
+    from pplreg.result import Result, Verdict
+
+__all__ = [
+    "PplregError",
+    "Result",
+    "UsageError",
+    "Verdict",
+    "check",
+    "frame",
+    "ladder",
+    "load",
+    "locate",
+    "refresh",
+    "score",
+    "variance",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: --help and the engine's child process also import this package."""
+    if name not in __all__:
+        raise AttributeError(f"module 'pplreg' has no attribute {name!r}")
+    return getattr(import_module("pplreg.result" if name in ("Result", "Verdict") else "pplreg.api"), name)

@@ -56,9 +56,13 @@ class Identity(Record):
 
     @staticmethod
     def settings_of(settings: Settings) -> dict[str, Any]:
-        """Without defaults, so that a new setting leaves old baselines comparable."""
+        """Without the threads, which vary by machine, or defaults, so that a new setting breaks nothing."""
         defaults = asdict(Settings())
-        return {key: value for key, value in asdict(settings).items() if value != defaults[key]}
+        return {
+            key: value
+            for key, value in asdict(settings).items()
+            if value != defaults[key] and key != "threads"
+        }
 
     def differences(self, other: "Identity") -> dict[str, tuple[object, object]]:
         mine, theirs = (
@@ -83,7 +87,9 @@ class EngineInfo(Record):
     cpu_features: list[str]
 
     def __str__(self) -> str:
-        commit = self.commit and f"commit {self.commit[:10]}{', with uncommitted edits' if self.dirty else ''}"
+        commit = (
+            self.commit and f"commit {self.commit[:10]}{', with uncommitted edits' if self.dirty else ''}"
+        )
         details = ", ".join(filter(None, (self.version, commit))) or f"libraries {self.libraries[:10]}"
         return f"{self.name} ({details})"
 
@@ -104,6 +110,10 @@ def first_problem(error: ValidationError) -> str:
     return f"{place}: {problem['msg'].lower()}{got}"
 
 
+class FormatTooNew(PplregError):
+    """Unlike a corrupt file, this one must not be overwritten."""
+
+
 R = TypeVar("R", bound=Record)
 
 
@@ -114,7 +124,9 @@ def read_record(kind: type[R], path: Path, what: str, version: int, limit: int, 
         document = json.loads(text)
         found = document.get("format") if isinstance(document, dict) else None
         if isinstance(found, int) and found > version:
-            raise PplregError(f"{what} {path} has format {found}, but this pplreg reads {version}. Upgrade pplreg.")
+            raise FormatTooNew(
+                f"{what} {path} has format {found}, but this pplreg reads {version}. Upgrade pplreg."
+            )
         if found != version:
             raise ValueError("it names no format version")
         return kind.model_validate(document)

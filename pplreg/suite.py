@@ -65,7 +65,9 @@ class Suite:
         ids = [case.id for case in self.cases]
         for pattern in patterns:
             glob = pattern.lower() if re.search(r"[*?\[]", pattern) else f"*{pattern.lower()}*"
-            matches = [pattern] if pattern in ids else [i for i in ids if fnmatch.fnmatchcase(i.lower(), glob)]
+            matches = (
+                [pattern] if pattern in ids else [i for i in ids if fnmatch.fnmatchcase(i.lower(), glob)]
+            )
             if not matches:
                 raise UsageError(f"-k {pattern} matches no case of {self.name}; {suggest(pattern, ids)}")
             chosen.update(matches)
@@ -123,7 +125,9 @@ def _expand(entry: Table, where: str) -> Iterator[Table]:
         if not isinstance(options, list) or not options:
             raise UsageError(f"{where}: matrix.{key} must be a list with at least one value")
     if (size := math.prod(map(len, matrix.values()))) > MAX_CASES:
-        raise UsageError(f"{where}: the matrix has {size:,} cases, over the limit of {MAX_CASES:,}. Split it.")
+        raise UsageError(
+            f"{where}: the matrix has {size:,} cases, over the limit of {MAX_CASES:,}. Split it."
+        )
     for combination in itertools.product(*matrix.values()):
         values = {key: value for key, value in entry.items() if key != "matrix"}
         for key, value in zip(matrix, combination, strict=True):
@@ -171,7 +175,9 @@ def _cases(path: Path) -> Iterator[Case]:
         raise UsageError(f"{path}: start each case with [[case]], in double brackets")
     for number, entry in enumerate(entries, 1):
         where = f"{path}: case {entry.get('id', number)!r}"
-        nested = {key: _table(defaults, key, where) | _table(entry, key, where) for key in ("env", "tolerance")}
+        nested = {
+            key: _table(defaults, key, where) | _table(entry, key, where) for key in ("env", "tolerance")
+        }
         for values in _expand(defaults | entry | nested, where):
             yield make_case(_anchored(values, aliases, path.absolute().parent), where)
 

@@ -100,9 +100,10 @@ int pr_file_type(const char *name) {
     return -1;
 }
 
-int pr_quantize(const char *source, const char *target, int file_type, int threads) {
+int pr_quantize(const char *source, const char *target, int file_type, int pure, int threads) {
     llama_model_quantize_params params = llama_model_quantize_default_params();
     params.ftype = file_type;
+    params.pure = pure;
     params.nthread = threads;
     params.allow_requantize = true;
     return (int)llama_model_quantize(source, target, &params);

@@ -37,7 +37,12 @@ def cmake_options(own_build: Path | None) -> list[str]:
         and not value.endswith("NOTFOUND")
         and (kind == "UNINITIALIZED" or (kind not in ("INTERNAL", "STATIC") and _INHERITED.fullmatch(name)))
     ]
-    return ["-DCMAKE_BUILD_TYPE=Release", *inherited, *shlex.split(os.environ.get("CMAKE_ARGS", "")), *_FORCED]
+    return [
+        "-DCMAKE_BUILD_TYPE=Release",
+        *inherited,
+        *shlex.split(os.environ.get("CMAKE_ARGS", "")),
+        *_FORCED,
+    ]
 
 
 def _run(command: list[str], log: Path, source: Path) -> None:
@@ -69,7 +74,11 @@ def compile_checkout(source: Path, options: list[str], say: Say) -> Path:
         if not configured.exists():
             _run(["cmake", "-S", str(source), "-B", str(folder), *options], log, source)
             configured.touch()
-        _run(["cmake", "--build", str(folder), "--config", "Release", "--target", "llama", "-j", jobs], log, source)
+        _run(
+            ["cmake", "--build", str(folder), "--config", "Release", "--target", "llama", "-j", jobs],
+            log,
+            source,
+        )
     return folder
 
 
@@ -79,7 +88,9 @@ def find(name: str, headers: Path | None, rebuild: bool, say: Say) -> Build:
     if name == discovery.BUNDLED and not root.exists():
         return discovery.bundled(headers)
     if not root.is_dir():
-        raise PplregError(f"the engine {name} is not a folder. Name a checkout, a build or an install prefix.")
+        raise PplregError(
+            f"the engine {name} is not a folder. Name a checkout, a build or an install prefix."
+        )
     source, built = discovery.layout(root)
     if built and not rebuild:
         build = discovery.inspect(name, built, source, headers)
@@ -88,6 +99,16 @@ def find(name: str, headers: Path | None, rebuild: bool, say: Say) -> Build:
     if source is None:
         raise PplregError(f"{name} has no sources to build. Drop --build, or name a llama.cpp checkout.")
     return discovery.inspect(name, compile_checkout(source, cmake_options(built), say), source)
+
+
+def find_reference(name: str, headers: Path | None, rebuild: bool, say: Say) -> Build:
+    """The engine that --against names. --build and --headers reach it only where it needs them."""
+    root = Path(name).expanduser().resolve()
+    rebuild = rebuild and root.is_dir() and discovery.layout(root)[0] is not None
+    try:
+        return find(name, None, rebuild, say)
+    except discovery.HeadersMissing:
+        return find(name, headers, rebuild, say)
 
 
 def _export(repository: Path, commit: str, tree: Path) -> None:

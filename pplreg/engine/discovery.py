@@ -14,6 +14,10 @@ BUNDLED = "bundled"
 _LIBRARY_FOLDERS = (".", "bin", "lib", "lib64", "bin/Release", "bin/RelWithDebInfo", "bin/Debug")
 
 
+class HeadersMissing(PplregError):
+    pass
+
+
 @dataclass(frozen=True)
 class Build:
     name: str  # how the user named it
@@ -68,9 +72,14 @@ def layout(root: Path) -> tuple[Path | None, Path | None]:
         if configured:
             return _source_of(configured), configured
         return (root.parent if is_checkout(root.parent) else None), root
-    folders = [root, *sorted(path for pattern in ("*/", "build/*/", "out/build/*/") for path in root.glob(pattern))]
+    folders = [
+        root,
+        *sorted(path for pattern in ("*/", "build/*/", "out/build/*/") for path in root.glob(pattern)),
+    ]
     configured_folders = [folder for folder in folders if (folder / "CMakeCache.txt").is_file()]
-    builds = [folder for folder in folders if folder.name != "bin" and library_folder(folder)] or configured_folders
+    builds = [
+        folder for folder in folders if folder.name != "bin" and library_folder(folder)
+    ] or configured_folders
     if len(builds) > 1:
         names = ", ".join(str(folder.relative_to(root)) for folder in builds)
         raise PplregError(f"{root} holds several builds ({names}). Name one, as in --engine {builds[0]}")
@@ -84,7 +93,9 @@ def _libraries(folder: Path) -> tuple[Path, ...]:
             raise PplregError(f"{folder} has no {path.name}. Build the `llama` target, or pass --build.")
     # A linked backend is named inside libggml. The others are loadable, and ggml picks among them.
     names = ggml.read_bytes()
-    linked = [p for p in sorted(folder.glob(f"libggml-*{SUFFIX}")) if p != base and f"{p.stem}.".encode() in names]
+    linked = [
+        p for p in sorted(folder.glob(f"libggml-*{SUFFIX}")) if p != base and f"{p.stem}.".encode() in names
+    ]
     return (base, *linked, ggml, llama)
 
 
@@ -119,7 +130,7 @@ def inspect(name: str, built: Path, source: Path | None, headers: Path | None = 
     prefixes = [built, folder.parent]
     includes = _includes([headers] if headers else [source] if source else prefixes)
     if includes is None:
-        raise PplregError(
+        raise HeadersMissing(
             f"no llama.h and ggml.h in {headers or source or built}. Struct layouts come from the build's "
             "own headers: pass --headers with the checkout or include folder that it was built from."
         )

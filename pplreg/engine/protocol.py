@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from pplreg.settings import Settings
+from pplreg.trace import Array
 
 Message = Literal["alive", "batch", "result", "error", "fault"]
 
@@ -83,6 +84,7 @@ class Node:
     input_types: tuple[str, ...]
     shape: tuple[int, ...]
     backend: str
+    reads_previous: bool  # it takes the output of the op just before, so the two could be fused
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class Watch:
     list_nodes: bool = False
     find_nonfinite: bool = False
     expected: dict[str, int] | None = None  # the digest of each output in an earlier pass
-    measure: str | None = None  # a node to compare, value by value, with its output in an odd pass
+    capture: str | None = None  # the node whose output to return; by default the first that varied
     send_to: Path | None = None  # a pipe that takes each output
     receive_from: Path | None = None  # a pipe that gives the reference's outputs
     marker: Path | None = None  # a file that holds the last node started, and survives a crash
@@ -118,6 +120,7 @@ class Sighting:
     nodes: list[Node] = field(default_factory=list)
     digests: dict[str, int] = field(default_factory=dict)
     varied: Node | None = None
+    output: Array | None = None
     nonfinite: tuple[Node, NodeError | None] | None = None
     errors: list[tuple[Node, NodeError]] = field(default_factory=list)
 

@@ -27,9 +27,19 @@ _HIDE_GPUS = {
     "GGML_DISABLE_VULKAN": "1",
 }
 _BUILD_FLAGS = {"cuda": "GGML_CUDA", "metal": "GGML_METAL", "vulkan": "GGML_VULKAN", "rocm": "GGML_HIP"}
-_RUNTIME_VARIABLES = ("GGML_", "LLAMA_", "CUDA_", "CUBLAS_", "NVIDIA_TF32", "HIP_", "OMP_", "MKL_", "OPENBLAS_")
+_RUNTIME_VARIABLES = (
+    "GGML_",
+    "LLAMA_",
+    "CUDA_",
+    "CUBLAS_",
+    "NVIDIA_TF32",
+    "HIP_",
+    "OMP_",
+    "MKL_",
+    "OPENBLAS_",
+)
 _SWITCH = re.compile(r"(GGML|LLAMA)_\w*(DISABLE\w*|SERIALIZE_SUBMISSIONS)")
-_OVERLAP_BATCHES = 16  # fewer do not repay the second context
+OVERLAP_BATCHES = 16  # fewer do not repay the second context
 
 
 @dataclass(frozen=True)
@@ -135,7 +145,9 @@ class Engine:
         if self._asked != "auto" or self.backend != "cpu":
             return []
         names = [path.stem.removeprefix("libggml-") for path in self.build.all_libraries()]
-        return [name for name in names if name in ("cuda", "metal", "vulkan", "hip", "sycl", "musa", "opencl")]
+        return [
+            name for name in names if name in ("cuda", "metal", "vulkan", "hip", "sycl", "musa", "opencl")
+        ]
 
     @property
     def gpus(self) -> list[Device]:
@@ -143,7 +155,10 @@ class Engine:
 
     @property
     def platform(self) -> str:
-        return platform_name(self.inventory, self.backend)
+        return self.platform_of(self.backend)
+
+    def platform_of(self, backend: str) -> str:
+        return platform_name(self.inventory, backend)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -183,12 +198,13 @@ class Engine:
         texts: list[str] = self.child("text", True).call("spell", model, runs)
         return texts
 
-    def quantize(self, source: Path, target: Path, file_type: str) -> None:
+    def quantize(self, source: Path, target: Path, file_type: str, pure: bool) -> None:
         try:
-            self.child("text", True).call("quantize", source, target, file_type, default_threads())
+            self.child("text", True).call("quantize", source, target, file_type, pure, default_threads())
         except EngineDied as death:
             raise PplregError(
-                f"the quantizer {death.cause} on {file_type}: {' | '.join(death.log[-2:])}. Choose another type."
+                f"the quantizer {death.cause} on {file_type}: {' | '.join(death.log[-2:])}. "
+                "Choose another type."
             ) from death
 
     def open(self, job: Job, **options: Any) -> RunInfo:
@@ -220,7 +236,7 @@ class Engine:
         batches = batches or job.settings.batches(len(tokens))
         # The census makes a GPU synchronize more, which could hide a race, so there it gets its own pass.
         alongside = census and job.backend == "cpu"
-        overlap = len(batches) >= _OVERLAP_BATCHES and not nudge
+        overlap = len(batches) >= OVERLAP_BATCHES and not nudge
         info = self.open(job, nudge=nudge, census=alongside, overlap=overlap)
         trace, usage = self.score_again(job, tokens, batches, probe_ids)
         if census:

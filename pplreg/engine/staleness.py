@@ -13,7 +13,9 @@ _ALSO_BUILT_AS = {"ggml-cuda": ("ggml-hip", "ggml-musa")}
 
 def _sources(checkout: Path) -> Iterator[Path]:
     for folder in ("src", "include", "ggml/src", "ggml/include"):
-        yield from (path for path in (checkout / folder).rglob("*") if path.suffix in _SOURCES and path.is_file())
+        yield from (
+            path for path in (checkout / folder).rglob("*") if path.suffix in _SOURCES and path.is_file()
+        )
 
 
 def _libraries_made_from(source: Path, built: dict[str, int]) -> list[str]:

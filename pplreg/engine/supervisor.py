@@ -38,7 +38,9 @@ class EngineDied(PplregError):
         if not self.chunks:
             return f"the engine {self.cause} before the first chunk"
         first, last = self.chunks.start + 1, self.chunks.stop
-        return f"the engine {self.cause} in " + (f"chunk {last}" if first == last else f"chunks {first}-{last}")
+        return f"the engine {self.cause} in " + (
+            f"chunk {last}" if first == last else f"chunks {first}-{last}"
+        )
 
 
 class Child:

@@ -24,6 +24,7 @@ class Recipe:
     vocabulary: int = 512
     adds_bos: bool = True
     seed: int = 0
+    steady_routing: bool = True
 
 
 RECIPES = {
@@ -65,7 +66,9 @@ def _attention_block(recipe: Recipe, weights: _Weights) -> dict[str, Array]:
         f"ffn_up{suffix}.weight": weights.matrix(*experts, hidden, width),
         f"ffn_down{suffix}.weight": weights.matrix(*experts, width, hidden),
     }
-    if recipe.experts:
+    if recipe.experts and not recipe.steady_routing:
+        block["ffn_gate_inp.weight"] = weights.matrix(recipe.experts, width)
+    elif recipe.experts:
         # The router reads only lanes that no layer writes, and whose values are far apart. Rounding then
         # never picks another expert, so the noise floor is as low as a dense model's.
         block["attn_output.weight"][:_ROUTING_LANES] = 0

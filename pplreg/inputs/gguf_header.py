@@ -81,7 +81,7 @@ def _parse(cursor: _Cursor) -> Header:
         key, start = cursor.string(), cursor.at
         values[key] = cursor.value(cursor.numbers("I")[0])
         encoded[key] = cursor.data[start : cursor.at]
-    entries = [
+    entries: list[Any] = [
         (cursor.string(), cursor.numbers(f"{cursor.count('I')}Q"), *cursor.numbers("IQ"))
         for _ in range(tensor_count)
     ]
@@ -110,7 +110,8 @@ def read_header(path: Path) -> Header:
                 header = _parse(_Cursor(data))
             except (struct.error, ValueError, KeyError, TypeError, ArithmeticError) as error:
                 raise PplregError(
-                    f"{path} is truncated or corrupt: its GGUF header cannot be read. Fetch or convert it again."
+                    f"{path} is truncated or corrupt: its GGUF header cannot be read. "
+                    "Fetch or convert it again."
                 ) from error
     if (needed := max((tensor.start + tensor.size for tensor in header.tensors), default=0)) > length:
         raise PplregError(f"{path} is truncated: it has {length:,} of {needed:,} bytes. Fetch it again.")

@@ -52,7 +52,9 @@ def fetch_gguf(address: HubAddress) -> Path:
 
     assert address.file is not None
     with _explained(address):
-        paths = [hf_hub_download(address.repo, n, revision=address.revision) for n in shard_names(address.file)]
+        paths = [
+            hf_hub_download(address.repo, n, revision=address.revision) for n in shard_names(address.file)
+        ]
     return Path(paths[0])
 
 
@@ -60,4 +62,6 @@ def fetch_safetensors(address: HubAddress) -> Path:
     from huggingface_hub import snapshot_download
 
     with _explained(address):
-        return Path(snapshot_download(address.repo, revision=address.revision, allow_patterns=_SAFETENSORS_FILES))
+        return Path(
+            snapshot_download(address.repo, revision=address.revision, allow_patterns=_SAFETENSORS_FILES)
+        )

@@ -14,7 +14,9 @@ from pplreg.files import cache_dir, made_once, stamp
 from pplreg.inputs.gguf_header import read_header
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
-_DESCRIPTIVE = re.compile(r"general\.(?!architecture)|split\.|quantize\.|tokenizer\.(chat_template|huggingface)")
+_DESCRIPTIVE = re.compile(
+    r"general\.(?!architecture)|split\.|quantize\.|tokenizer\.(chat_template|huggingface)"
+)
 _READ_SIZE = 1 << 22
 
 
@@ -25,6 +27,7 @@ class ModelFacts:
     file_bytes: int
     parameters: int
     experts: int
+    vocabulary: int
     longest_context: int | None  # set where positions are a table that ends
 
 
@@ -63,6 +66,7 @@ def _measure(paths: list[Path]) -> ModelFacts:
         file_bytes=sum(path.stat().st_size for path in paths),
         parameters=parameters,
         experts=values.get(f"{values.get('general.architecture')}.expert_count") or 0,
+        vocabulary=next((t.shape[-1] for t in tensors if t.name == "token_embd.weight"), 1),
         longest_context=next((t.shape[-1] for t in tensors if t.name == "position_embd.weight"), None),
     )
 

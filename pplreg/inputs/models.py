@@ -14,13 +14,14 @@ from pplreg.inputs.identity import ModelFacts, model_facts, shard_names
 GENERATED = "generated://"
 # Every type that quantizes without an importance matrix.
 WEIGHT_TYPES = (
-    "F32 F16 BF16 Q8_0 Q6_K Q5_K_M Q5_K_S Q5_1 Q5_0 Q4_K_M Q4_K_S Q4_1 Q4_0 IQ4_NL IQ4_XS Q3_K_L Q3_K_M "
-    "Q3_K_S IQ3_M IQ3_S Q2_K TQ2_0 TQ1_0 Q2_0 Q1_0 MXFP4_MOE F8_E4M3"
-).split()
+    *("F32", "F16", "BF16", "F8_E4M3", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0"),
+    *("Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "MXFP4_MOE", "Q3_K_L", "Q3_K_M", "Q3_K_S"),
+    *("IQ3_M", "IQ3_S", "Q2_K", "Q2_0", "TQ2_0", "TQ1_0", "Q1_0"),
+)
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "FP16": "F16", "FP32": "F32"}
 _CACHE_VERSION = 1  # raise it when conversion, generation or the pinned quantizer gives other bytes
 
-Quantizer = Callable[[Path, Path, str], None]
+Quantizer = Callable[[Path, Path, str, bool], None]
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,12 @@ class Model:
     path: Path
     facts: ModelFacts
     quantized_from: str | None  # the weights of the source, where pplreg did the quantizing
+    generated: bool
+
+    @property
+    def heavy_tails(self) -> bool:
+        """Whether rounding can send a token to another expert."""
+        return self.facts.experts > 0 and not self.generated
 
 
 def weight_type(text: str) -> str:
@@ -60,7 +67,7 @@ class ModelStore:
 
     def get(self, name: str, quantize: str | None) -> Model:
         source = self._source(name)
-        model = Model(source, model_facts(source), None)
+        model = Model(source, model_facts(source), None, name.startswith(GENERATED))
         return self.quantized(model, quantize, short_name(name)) if quantize else model
 
     def quantized(self, source: Model, file_type: str, label: str = "model") -> Model:
@@ -69,10 +76,11 @@ class ModelStore:
 
         def quantize(target: Path) -> None:
             self._say(f"making {label} in {file_type}")
-            self._quantizer(source.path, target, file_type)
+            # A generated model is there to test one type, so all its matrices get that type.
+            self._quantizer(source.path, target, file_type, source.generated)
 
-        path = made_once(self._entry(file_type, source.facts.weights), quantize)
-        return Model(path, model_facts(path), source.facts.weights)
+        path = made_once(self._entry(file_type, source.facts.weights, source.generated), quantize)
+        return Model(path, model_facts(path), source.facts.weights, source.generated)
 
     def _entry(self, label: str, *key: object) -> Path:
         return cache_dir("models") / f"{label}-{key_of(_CACHE_VERSION, *key)}.gguf"
@@ -95,14 +103,20 @@ class ModelStore:
         if is_local(name):
             path = Path(name).expanduser().absolute()
             if not path.exists():
-                raise PplregError(f"the model {name} does not exist. Check the path, or write hf://owner/repo.")
+                raise PplregError(
+                    f"the model {name} does not exist. Check the path, or write hf://owner/repo."
+                )
             if not path.is_dir():
                 return path.with_name(shard_names(path.name)[0])
-            return self._converted(label, stamp(sorted(p for p in path.iterdir() if p.is_file())), lambda: path)
+            return self._converted(
+                label, stamp(sorted(p for p in path.iterdir() if p.is_file())), lambda: path
+            )
         address = hub.HubAddress.parse(name)
         if address.file:
             return hub.fetch_gguf(address)
         if address.pinned:  # needs no network once it is converted
-            return self._converted(label, [address.repo, address.revision], lambda: hub.fetch_safetensors(address))
+            return self._converted(
+                label, [address.repo, address.revision], lambda: hub.fetch_safetensors(address)
+            )
         folder = hub.fetch_safetensors(address)
         return self._converted(label, [address.repo, folder.name], lambda: folder)

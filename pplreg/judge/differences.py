@@ -42,4 +42,6 @@ def differences(reference: Trace, trace: Trace) -> Differences:
         top = _logprobs_of(trace, reference.top_ids, reference.top_logprobs) - reference.top_logprobs
     top = np.nan_to_num(top.astype(np.float64), nan=0, posinf=100, neginf=-100)  # tokens that a model masks
     distance = np.sqrt((np.square(top).sum(axis=-1) + np.square(nll)) / (top.shape[-1] + 1))
-    return Differences(reference.first_position, nll, trace.entropy.astype(np.float64) - reference.entropy, distance)
+    return Differences(
+        reference.first_position, nll, trace.entropy.astype(np.float64) - reference.entropy, distance
+    )

@@ -13,7 +13,9 @@ from pplreg.trace import Array
 class LogitExchange:
     """A tap that saves logits, or compares them with the saved ones, one row at a time."""
 
-    def __init__(self, library: Library, path: Path, saving: bool, shape: tuple[int, int], threads: int) -> None:
+    def __init__(
+        self, library: Library, path: Path, saving: bool, shape: tuple[int, int], threads: int
+    ) -> None:
         self._reducer, self._path, self._saving, self._threads = library.reducer, path, saving, threads
         self.divergence = np.zeros(shape)
 

@@ -62,7 +62,7 @@ _BRIDGE: dict[str, tuple[Any, ...]] = {
     "pr_heartbeats": (c.c_long,),
     "pr_tensor_type": (INT, TEXT),
     "pr_file_type": (INT, TEXT),
-    "pr_quantize": (INT, TEXT, TEXT, INT, INT),
+    "pr_quantize": (INT, TEXT, TEXT, INT, INT, INT),
     "pr_load_model": (POINTER, TEXT, POINTER, INT, INT, TEXT, INT, INT),
     "pr_free_model": (None, POINTER),
     "pr_vocabulary": (None, POINTER, POINTER),
@@ -112,7 +112,8 @@ class Library:
                 c.CDLL(str(path), c.RTLD_GLOBAL)
             except OSError as error:
                 raise PplregError(
-                    f"the engine does not load: {error}. Rebuild it, or put what it needs on the library path."
+                    f"the engine does not load: {error}. Rebuild it, "
+                    "or put what it needs on the library path."
                 ) from error
         try:
             self.api = _bind(launch.bridge, _BRIDGE)

@@ -35,7 +35,12 @@ def _require(library: Library, feature: str, setting: str) -> None:
 
 class Model:
     def __init__(
-        self, library: Library, path: Path, settings: Settings, gpus: Sequence[Device], vocab_only: bool = False
+        self,
+        library: Library,
+        path: Path,
+        settings: Settings,
+        gpus: Sequence[Device],
+        vocab_only: bool = False,
     ) -> None:
         if not settings.repack:
             _require(library, "use_extra_bufts", "repack = false")

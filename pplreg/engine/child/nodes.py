@@ -25,6 +25,7 @@ class Hook:
         self._occurrences: Counter[str] = Counter()
         self._call = 0
         self._layer: int | None = None
+        self._previous: int | None = None
 
     def begin_call(self, positions: range) -> None:
         self._call = positions.start
@@ -51,7 +52,9 @@ class Hook:
             return None
         sources = [self.facts(source) for source in facts.sources if source]
         name, *inputs = (_DECORATION.sub("", f.name.decode(errors="replace")) for f in (facts, *sources))
-        weights = [(n, f.type.decode()) for n, f in zip(inputs, sources, strict=True) if n.endswith(".weight")]
+        weights = [
+            (n, f.type.decode()) for n, f in zip(inputs, sources, strict=True) if n.endswith(".weight")
+        ]
         if found := next(filter(None, map(_LAYER.search, (name, *inputs))), None):
             self._layer = int(found[1] or found[2])
         if name.startswith("result_") or any(not n.startswith("blk.") for n, _ in weights):
@@ -60,6 +63,7 @@ class Hook:
         # Backends reorder graphs, so a node is known by what it is, not by its index.
         identity = f"{op} {name} {inputs} {facts.shape[:]}"
         self._occurrences[identity] += 1
+        previous, self._previous = self._previous, tensor
         return Node(
             key=f"{self._call} {identity} {self._occurrences[identity]}",
             op=op,
@@ -69,6 +73,8 @@ class Hook:
             input_types=tuple(source.type.decode() for source in sources),
             shape=tuple(facts.shape),
             backend=backend_of(facts.buffer.decode()),
+            reads_previous=previous in facts.sources
+            or any(s.op in _NO_WORK and s.sources[0] == previous for s in sources),
         )
 
     def read(self, tensor: int) -> Array:

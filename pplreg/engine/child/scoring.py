@@ -44,7 +44,7 @@ class BatchFigures:
     def slots(self, positions: range) -> Array:
         chunks, outputs = self.arrays["nll"].shape
         within = np.arange(max(positions.start, self.first), positions.stop, dtype=np.int64) - self.first
-        return (np.arange(chunks, dtype=np.int64)[:, None] * outputs + within).ravel()
+        return np.ravel(np.arange(chunks, dtype=np.int64)[:, None] * outputs + within)
 
     def trace(self) -> Trace:
         digests = tuple(xxhash.xxh3_64_hexdigest(row.tobytes()) for row in self.arrays["fingerprints"])
@@ -78,7 +78,9 @@ class Scorer:
             for number, chunks in enumerate(batches):
                 context = self._contexts[number % len(self._contexts)]
                 probes = None if probe_ids is None else probe_ids[chunks.start : chunks.stop]
-                finish = self._decode(context, chunks, tokens[chunks.start : chunks.stop].copy(), probes, on_call)
+                finish = self._decode(
+                    context, chunks, tokens[chunks.start : chunks.stop].copy(), probes, on_call
+                )
                 pending.append(finishers.submit(finish))
                 if len(pending) == len(self._contexts):
                     on_batch(pending.popleft().result())
@@ -86,7 +88,12 @@ class Scorer:
                 on_batch(future.result())
 
     def _decode(
-        self, context: Context, chunks: range, tokens: Array, probes: Array | None, on_call: Callable[[], None]
+        self,
+        context: Context,
+        chunks: range,
+        tokens: Array,
+        probes: Array | None,
+        on_call: Callable[[], None],
     ) -> Callable[[], Trace]:
         """Decode one batch, and return the work that is left to do on its last logits."""
         first, vocabulary = self._settings.first_scored, self._model.vocabulary

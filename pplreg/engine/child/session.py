@@ -56,12 +56,12 @@ class Session:
     def inventory(self) -> Inventory:
         return self.library.inventory
 
-    def quantize(self, source: Path, target: Path, file_type: str, threads: int) -> None:
+    def quantize(self, source: Path, target: Path, file_type: str, pure: bool, threads: int) -> None:
         code = self.library.api.pr_file_type(file_type.encode())
         if code < 0:
             raise PplregError(f"the bundled engine has no weight type {file_type}. Choose another.")
         start = log.mark()
-        if self.library.api.pr_quantize(os.fsencode(source), os.fsencode(target), code, threads):
+        if self.library.api.pr_quantize(os.fsencode(source), os.fsencode(target), code, pure, threads):
             raise PplregError(
                 f"cannot quantize to {file_type}: {log.reason(log.since(start))}. "
                 "Choose another type, or check the free space of the cache."

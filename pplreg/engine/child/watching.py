@@ -11,39 +11,14 @@ import xxhash
 
 from pplreg.engine.child.library import Library
 from pplreg.engine.child.nodes import Hook
-from pplreg.engine.protocol import Node, NodeError, Sighting, Watch
+from pplreg.engine.protocol import Node, Sighting, Watch
+from pplreg.engine.tensor_error import measure_error
 from pplreg.errors import PplregError
 from pplreg.trace import Array
 
 _READ_AHEAD_BYTES = 1 << 30
 # These place or move the minus infinities that masks are made of.
 _MASKING_OPS = frozenset({"FILL", "DIAG_MASK_INF", "SET_ROWS", "CPY", "CONT", "CAST", "PAD", "CONCAT"})
-
-
-def measure_error(reference: Array, values: Array) -> NodeError | None:
-    """Compare two outputs, as [row, column]. None if they are equal."""
-    with np.errstate(all="ignore"):
-        same = (values == reference) | (np.isnan(values) & np.isnan(reference))
-        if same.all():
-            return None
-        gap = np.nan_to_num(np.where(same, 0, values - reference), nan=1e15, posinf=1e15, neginf=-1e15)
-        reference = np.nan_to_num(reference, nan=0, posinf=0, neginf=0)
-        wrong = np.einsum("ij,ij->i", gap, gap).astype(np.float64)
-        size = np.einsum("ij,ij->i", reference, reference).astype(np.float64)
-        along = np.einsum("ij,ij->i", gap, reference).astype(np.float64)
-    # Rows count alike, or one huge activation would hide all else; rows near zero are given a floor.
-    used = (size > 0) | (wrong > 0)
-    size = np.maximum(size, 0.01 * np.median(size[used]) + 1e-30)
-    large = np.abs(gap) >= 0.01 * np.abs(gap).max()
-    rows, columns = np.flatnonzero(large.any(axis=1)), np.flatnonzero(large.any(axis=0))
-    return NodeError(
-        overall=float(np.sqrt((wrong / size)[used].mean())),
-        worst_row=float(np.sqrt((wrong / size).max())),
-        gain=float((along / size)[used].mean()),
-        rows=(int(rows[0]), int(rows[-1])),
-        columns=(int(columns[0]), int(columns[-1])),
-        count=int(large.sum()),
-    )
 
 
 class Watcher(Hook):
@@ -56,7 +31,6 @@ class Watcher(Hook):
         self._marker: mmap.mmap | None = None
         self._ahead: dict[str, Array] = {}
         self._resources = ExitStack()
-        self._odd: tuple[str, int, Array] | None = None  # outlives a pass, to be compared in a later one
         self.sighting = Sighting()
 
     def start(self, watch: Watch) -> Self:
@@ -108,11 +82,9 @@ class Watcher(Hook):
         if bad.any():
             self.sighting.nonfinite = (node, measure_error(np.zeros_like(values), bad.astype(np.float32)))
 
-    def _difference(self, tensor: int, reference: Array, data: Array) -> NodeError | None:
-        expected, actual = self.values(tensor, reference), self.values(tensor, data)
-        if expected is None or actual is None:
-            expected, actual = (raw.astype(np.float32)[None] for raw in (reference, data))
-        return measure_error(expected, actual)
+    def _comparable(self, tensor: int, data: Array) -> Array:
+        values = self.values(tensor, data)
+        return data.astype(np.float32)[None] if values is None else values
 
     def _follow_reference(self, node: Node, tensor: int, data: Array) -> None:
         """Measure the node's own error, then hand later nodes the reference's output in its place."""
@@ -127,19 +99,17 @@ class Watcher(Hook):
                 raise PplregError("the two graphs are ordered too differently. Use a smaller ubatch_size.")
         reference = self._ahead.pop(node.key)
         if reference.size == data.size and not np.array_equal(reference, data):
-            if difference := self._difference(tensor, reference, data):
+            if difference := measure_error(
+                self._comparable(tensor, reference), self._comparable(tensor, data)
+            ):
                 self.sighting.errors.append((node, difference))
             self.write(tensor, reference)
 
     def _compare_with_earlier_runs(self, node: Node, tensor: int, data: Array) -> None:
         assert self._watch.expected is not None
         digest = self.sighting.digests[node.key] = xxhash.xxh3_64_intdigest(data.data)
-        if self._watch.measure == node.key:
-            if self._odd is None or self._odd[0] != node.key:
-                self._odd = (node.key, digest, data)
-            elif self._odd[1] != digest and (difference := self._difference(tensor, data, self._odd[2])):
-                self.sighting.errors.append((node, difference))
-        if self.sighting.varied is None and self._watch.expected.get(node.key, digest) != digest:
+        varied = self.sighting.varied is None and self._watch.expected.get(node.key, digest) != digest
+        if varied:
             self.sighting.varied = node
-            if self._watch.measure is None:
-                self._odd = (node.key, digest, data)
+        if self._watch.capture == node.key or (varied and self._watch.capture is None):
+            self.sighting.output = self._comparable(tensor, data)

@@ -1,0 +1,47 @@
+"""The entry point: parse, run, and turn whatever happens into an exit code."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from pplreg.cli.parser import make_parser
+from pplreg.errors import PplregError
+
+_INTERRUPTED = 130
+
+
+def _fail(message: str, code: int) -> int:
+    print(f"pplreg: {message}", file=sys.stderr)
+    return code
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = make_parser()
+    parsed = parser.parse_args(arguments)
+    if parsed.version:
+        from importlib.metadata import version
+
+        print(f"pplreg {version('pplreg')}")
+        return 0
+    if parsed.command is None:
+        parser.print_help(sys.stderr)
+        return 2
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
+    try:
+        from pplreg.cli.commands import run
+
+        return run(parsed)
+    except PplregError as error:
+        return _fail(f"error: {error}", error.exit_code)
+    except KeyboardInterrupt:
+        return _fail("interrupted", _INTERRUPTED)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        return _fail(f"error: {error}. Check that path's permissions and free space.", PplregError.exit_code)
+    except Exception:
+        # Python's own exit code is 1, which `git bisect run` would read as a bad commit.
+        sys.excepthook(*sys.exc_info())
+        return _fail("this is a bug in pplreg; please report it with the lines above", PplregError.exit_code)

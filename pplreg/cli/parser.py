@@ -1,0 +1,228 @@
+"""The command line. It imports nothing heavy, so that --help is quick."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any
+
+REPORTS = {
+    "json": "the whole result, which `report` and `refresh --from` read",
+    "markdown": "a summary for a pull request or a job",
+    "junit": "JUnit XML",
+    "html": "one self-contained page",
+    "chunks_csv": "a row for each chunk",
+    "tokens_csv": "a row for each token",
+}
+# Each setting's flags, which are llama-perplexity's where it has them.
+SETTING_FLAGS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
+    "quantize": (("--quantize",), {"metavar": "TYPE", "help": "quantize the model first, as to Q4_K_M"}),
+    "ctx_size": (("-c", "--ctx-size"), {"type": int, "metavar": "N", "help": "tokens in a chunk (512)"}),
+    "batch_size": (("-b", "--batch-size"), {"type": int, "metavar": "N", "help": "tokens in a batch (2048)"}),
+    "ubatch_size": (
+        ("-ub", "--ubatch-size"),
+        {"type": int, "metavar": "N", "help": "tokens in a graph (512)"},
+    ),
+    "gpu_layers": (
+        ("-ngl", "--gpu-layers", "--n-gpu-layers"),
+        {"metavar": "N", "help": "layers to offload (all)"},
+    ),
+    "flash_attn": (
+        ("-fa", "--flash-attn"),
+        {"nargs": "?", "const": "on", "metavar": "on|off|auto", "help": "flash attention (auto)"},
+    ),
+    "cache_type_k": (("-ctk", "--cache-type-k"), {"metavar": "TYPE", "help": "type of the K cache (f16)"}),
+    "cache_type_v": (("-ctv", "--cache-type-v"), {"metavar": "TYPE", "help": "type of the V cache (f16)"}),
+    "chunks": (
+        ("--chunks",),
+        {"type": int, "metavar": "N", "help": "chunks to score (score: all; ladder: 16; else 4)"},
+    ),
+    "step": (("--step",), {"type": int, "metavar": "N", "help": "decode the scored half N tokens at a time"}),
+    "kv_offload": (
+        ("-nkvo", "--no-kv-offload"),
+        {"action": "store_const", "const": False, "help": "keep the cache on the host"},
+    ),
+    "op_offload": (
+        ("--no-op-offload",),
+        {"action": "store_const", "const": False, "help": "run host layers on the host"},
+    ),
+    "repack": (
+        ("-nr", "--no-repack"),
+        {"action": "store_const", "const": False, "help": "do not repack weights"},
+    ),
+}
+
+
+def _shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N, with I from 1 to N")
+    return int(found[1]), int(found[2])
+
+
+def _model(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("one model")
+    group.add_argument(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a GGUF file, a safetensors folder, or hf://owner/repo[@revision][/file.gguf]",
+    )
+    group.add_argument("-m", "--model", dest="model_flag", metavar="MODEL", help="the same")
+    group.add_argument(
+        "-f", "--file", dest="corpus", metavar="TEXT", help="a text file, `wikitext-2` or `sample`"
+    )
+    group.add_argument("-t", "--threads", type=int, metavar="N", help="CPU threads (one for each core)")
+    for name, (flags, keywords) in SETTING_FLAGS.items():
+        group.add_argument(*flags, dest=name, **keywords)
+
+
+def _suite(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("a suite")
+    group.add_argument("--suite", metavar="NAME|FILE", help="default, full, or a TOML file")
+    group.add_argument(
+        "-k",
+        dest="select",
+        action="append",
+        metavar="PATTERN",
+        help="a case's id, a glob, or part of an id; may be repeated",
+    )
+    group.add_argument("--shard", type=_shard, metavar="I/N", help="run the Ith of N parts")
+
+
+def _engine(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the engine")
+    group.add_argument(
+        "--engine",
+        metavar="DIR",
+        help="a llama.cpp checkout, build folder or install prefix (PPLREG_ENGINE, else the bundled one)",
+    )
+    group.add_argument("--headers", type=Path, metavar="DIR", help="its headers, if they are elsewhere")
+    group.add_argument("--build", action="store_true", help="build it first, outside its tree")
+    group.add_argument(
+        "--backend",
+        type=str.lower,
+        default="auto",
+        metavar="NAME",
+        help="auto, cpu, cuda, metal, vulkan, ...",
+    )
+    group.add_argument(
+        "--timeout", type=float, metavar="SECONDS", help="without progress, before it counts as hung (120)"
+    )
+    group.add_argument("--strict", action="store_true", help="forbid every fallback")
+
+
+def _baselines(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--baselines",
+        type=Path,
+        default=Path("baselines"),
+        metavar="DIR",
+        help="where baselines are kept (./baselines)",
+    )
+
+
+def _against(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--against",
+        metavar="DIR|REF",
+        help="a second engine, `bundled`, or a git ref of the engine's checkout, in place of baselines",
+    )
+
+
+def _reports(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reports")
+    for name, description in REPORTS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", type=Path, metavar="FILE", help=description)
+    group.add_argument(
+        "--annotations", action="store_true", help="print a GitHub annotation for each failing case"
+    )
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="pplreg",
+        description="A perplexity regression gate for llama.cpp kernels.",
+        epilog="exit codes: 0 passed, 1 failed, 2 wrong command line or suite, 125 could not measure",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="store_true", help="print pplreg's version")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, summary: str, *groups: Any) -> argparse.ArgumentParser:
+        usage = (
+            f"pplreg {name} {'[MODEL] ' if _model in groups else ''}[options]" if _engine in groups else None
+        )
+        added = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
+        for add in groups:
+            add(added)
+        return added
+
+    running = (_suite, _model, _engine, _reports)
+    check = command(
+        "check",
+        "run a suite against its baselines, and rerun it for variance",
+        *running,
+        _baselines,
+        _against,
+    )
+    check.add_argument("--exact", action="store_true", help="demand the same bits, as for a refactoring")
+    check.add_argument("--fail-fast", action="store_true", help="stop at the first failing case")
+    check.add_argument(
+        "--calibrate",
+        action="store_true",
+        help="measure noise floors too, so that `refresh --from` can accept the result",
+    )
+
+    refresh = command("refresh", "record baselines", *running, _baselines)
+    refresh.add_argument(
+        "--from",
+        dest="results",
+        type=Path,
+        nargs="+",
+        metavar="RESULT",
+        help="accept a saved result, or all its shards, in place of running",
+    )
+
+    command("score", "one perplexity, with llama-perplexity's flags and numbers", _model, _engine, _reports)
+
+    variance = command("variance", "hunt rare nondeterminism and hangs", *running)
+    variance.add_argument("--runs", type=int, metavar="N", help="passes for each case (20)")
+    variance.add_argument("--duration", type=float, metavar="SECONDS", help="time for all cases together")
+    variance.add_argument(
+        "--load",
+        type=int,
+        nargs="?",
+        const=1,
+        default=0,
+        metavar="N",
+        help="keep N other processes busy meanwhile",
+    )
+    variance.add_argument("--vary-threads", action="store_true", help="use other thread counts too")
+    variance.add_argument("--fail-fast", action="store_true", help="stop after the first failing case")
+
+    locate = command("locate", "name the op behind a difference", *running, _baselines, _against)
+    locate.add_argument(
+        "--budget", "--duration", type=float, metavar="SECONDS", help="how long to search (90)"
+    )
+
+    ladder = command("ladder", "compare the precisions of a model", _model, _engine, _reports)
+    ladder.add_argument("--types", metavar="A,B,...", help="F32,BF16,F16,Q8_0,Q6_K,Q4_K_M,Q4_0")
+
+    report = command("report", "render and merge saved results", _reports)
+    report.add_argument("results", type=Path, nargs="+", metavar="RESULT", help="files that --json wrote")
+
+    command(
+        "doctor",
+        "show the engine, its devices, the caches, and what is missing",
+        _engine,
+        _baselines,
+        _against,
+    )
+
+    init = command("init", "start a suite for your own models")
+    init.add_argument("models", nargs="+", metavar="MODEL")
+    init.add_argument(
+        "-o", "--output", type=Path, default=Path("pplreg.toml"), metavar="FILE", help="(pplreg.toml)"
+    )
+    init.add_argument("--quantize", metavar="TYPE", help="quantize each model first")
+    return parser

@@ -1,0 +1,86 @@
+"""Ranks ops by their own error, in units of what rounding alone does to an op of their kind."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from pplreg.engine.protocol import Node, NodeError
+from pplreg.result import Culprit, OpError
+
+# Relative error that correct kernels show, given the same inputs.
+_SINGLE_PRECISION = 2e-5
+_HALF_PRECISION = 2e-3
+_EIGHT_BITS = 2e-2  # backends that quantize activations, in blocks of their own choosing
+_MAY_ROUND_TO_HALF = ("MUL_MAT", "FLASH_ATTN", "GELU", "GEGLU", "SET_ROWS", "CPY", "DUP", "SSM_SCAN")
+_ROPE_ANGLES = 3e-4  # a single-precision angle of thousands of radians
+_WORST_ROW, _GAIN = 10, 0.25  # as multiples of the allowance for the whole tensor
+
+
+def allowance(node: Node, same_backend: bool) -> float:
+    narrow = set(node.input_types) - {"f32", "f16", "i32", "i64"}
+    if node.op.startswith(_MAY_ROUND_TO_HALF):
+        coarse = (narrow or node.op == "SET_ROWS") and not same_backend
+        # Attention may also add up its values in half precision.
+        return _EIGHT_BITS if coarse else _HALF_PRECISION * (1 if same_backend else 3)
+    return _ROPE_ANGLES if node.op == "ROPE" else _SINGLE_PRECISION
+
+
+def span_allowance(nodes: Sequence[Node], same_backend: bool) -> float:
+    """For several ops in a row. Once a quantized matmul gets other inputs, it rounds them anew."""
+    return 2 * max(allowance(node, same_backend and at == 0) for at, node in enumerate(nodes))
+
+
+def times_rounding(error: NodeError, allowed: float) -> float:
+    """Over 1, rounding does not explain it. Rounding scatters, so a plain scaling shows much sooner."""
+    return max(error.overall, error.worst_row / _WORST_ROW, abs(error.gain) / _GAIN) / allowed
+
+
+def culprit(node: Node, finding: str, error: NodeError | None = None) -> Culprit:
+    return Culprit(
+        op=node.op,
+        tensor=node.tensor,
+        layer=node.layer,
+        weight_type=node.weight_type,
+        shape=list(node.shape[: max((at + 1 for at, n in enumerate(node.shape) if n > 1), default=1)]),
+        backend=node.backend,
+        finding=finding,
+        error=error.overall if error else None,
+        rows=error.rows if error else None,
+        columns=error.columns if error else None,
+    )
+
+
+def rank(errors: Sequence[tuple[Node, NodeError]], same_backend: bool) -> tuple[list[Culprit], list[str]]:
+    """The ops that are wrong, likeliest first, and those that differ only by rounding."""
+    groups: dict[tuple[str, str | None], list[tuple[float, Node, NodeError]]] = defaultdict(list)
+    for node, error in errors:
+        groups[node.op, node.weight_type].append(
+            (times_rounding(error, allowance(node, same_backend)), node, error)
+        )
+    culprits, rounding = [], []
+    for (op, weight_type), members in groups.items():
+        worst = max(score for score, _, _ in members)
+        if worst <= 1:
+            label = f"{op}({weight_type})" if weight_type else op
+            rounding.append(f"{label} {max(error.overall for _, _, error in members):.0e}")
+            continue
+        # The earliest of those that are plainly wrong is the one to read first.
+        _, node, error = next(member for member in members if member[0] >= max(1, worst / 3))
+        finding = f"given the reference's inputs, its output is off by {error.overall:.2g} of its size"
+        if abs(error.gain) > 0.9 * error.overall:
+            finding += f", mostly as a scaling by {1 + error.gain:.4f}"
+        found = culprit(node, finding, error)
+        found.times_rounding = worst
+        found.layers = sorted({n.layer for score, n, _ in members if score > 1 and n.layer is not None})
+        culprits.append(found)
+    return sorted(culprits, key=lambda found: -(found.times_rounding or 0)), rounding
+
+
+def by_layer(errors: Sequence[tuple[Node, NodeError]], same_backend: bool) -> list[OpError]:
+    worst: dict[tuple[str, int | None], OpError] = {}
+    for node, error in errors:
+        score = times_rounding(error, allowance(node, same_backend))
+        if (node.op, node.layer) not in worst or score > worst[node.op, node.layer].times_rounding:
+            worst[node.op, node.layer] = OpError(
+                op=node.op, layer=node.layer, error=error.overall, times_rounding=score
+            )
+    return list(worst.values())

@@ -1,0 +1,89 @@
+"""The noise floor: what harmless perturbations do to a case, and how much is too much."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from pplreg.engine.protocol import Nudge
+from pplreg.judge.differences import differences
+from pplreg.records import NoiseFloor
+from pplreg.settings import Settings
+from pplreg.trace import Array, Trace
+
+# Half a step of half precision: no larger than a rounding that backends apply all the time.
+HALF_PRECISION_STEP = 2.0**-11
+# bfloat16 and a quantized cache round too coarsely for that to make them round anew.
+_COARSE_STEP = 2.0**-8
+# Where rounding can pick another expert, calibration must be rough enough to see that happen.
+_ROUTER_STEP = 2.0**-7
+_CALIBRATION_RUNS = 2
+# A few chunks cannot show that the correlation within one is small, so at least this much is assumed.
+LEAST_CORRELATION = 0.02
+_TINY = 1e-7
+
+# The highest floors, in nats, of healthy engines on the built-in models; docs/method.md has the figures.
+_USUAL = {
+    "cpu-x86_64": {"float": 0.005, "bf16": 0.04, "quantized": 0.25},
+    "cuda": {"float": 0.04, "bf16": 0.2, "quantized": 0.25},
+}
+_FAR_ABOVE = 5
+
+
+def nudges(tensor_types: Iterable[str], settings: Settings, heavy_tails: bool) -> list[Nudge]:
+    coarse = (
+        "bf16" in (*tensor_types, settings.cache_type_k, settings.cache_type_v) or settings.quantized_cache
+    )
+    size = _ROUTER_STEP if heavy_tails else _COARSE_STEP if coarse else HALF_PRECISION_STEP
+    return [Nudge(size, seed) for seed in range(_CALIBRATION_RUNS)]
+
+
+def _size(values: Array) -> float:
+    return max(float(np.sqrt(np.square(values).mean())), _TINY)
+
+
+def _correlation(changes: Array) -> float:
+    """The share of the variance that all tokens of a chunk have in common."""
+    tokens = changes.shape[1]
+    excess = (_size(changes.mean(axis=1)) / _size(changes)) ** 2 * tokens - 1
+    return float(np.clip(excess / max(tokens - 1, 1), LEAST_CORRELATION, 1))
+
+
+def measure_floor(trace: Trace, perturbed: Sequence[Trace], heavy_tails: bool = False) -> NoiseFloor | None:
+    """None if no perturbation changed a bit, for then nothing was measured."""
+    runs = [differences(trace, other) for other in perturbed if other.digests != trace.digests]
+    if not runs:
+        return None
+    distance, nll, entropy, windows = (
+        np.concatenate([getattr(run, name) for run in runs])
+        for name in ("distance", "nll", "entropy", "windows")
+    )
+    scatter = max(float(distance.mean()), _TINY)
+    figures = {
+        "scatter": scatter,
+        "spread": max(float(distance.std()) / scatter, _TINY),
+        "window_peak": max(float(windows.max()), _TINY),
+        "token_peak": max(float(distance.max()), _TINY),
+        "nll": _size(nll),
+        "entropy": _size(entropy),
+        "nll_correlation": _correlation(nll),
+        "entropy_correlation": _correlation(entropy),
+    }
+    rounded = {name: float(f"{value:.4g}") for name, value in figures.items()}
+    return NoiseFloor(**rounded, samples=distance.size, heavy_tails=heavy_tails)
+
+
+def widest(first: NoiseFloor, second: NoiseFloor) -> NoiseFloor:
+    """Two sides that each have their own noise differ by no more than the noisier does from itself."""
+    figures = {name: max(value, getattr(second, name)) for name, value in first}
+    return NoiseFloor.model_validate(figures | {"samples": min(first.samples, second.samples)})
+
+
+def ceiling(
+    platform: str, tensor_types: Iterable[str], settings: Settings, heavy_tails: bool
+) -> tuple[float, bool]:
+    """The floor above which a fault is likelier than rounding, and whether this backend's is known."""
+    types = {*tensor_types, settings.cache_type_k, settings.cache_type_v} - {"f32", "f16"}
+    kind = "quantized" if types - {"bf16"} else "bf16" if types else "float"
+    known = next((usual for prefix, usual in _USUAL.items() if platform.startswith(prefix)), None)
+    limit = _FAR_ABOVE * (known or _USUAL["cuda"])[kind]
+    return limit * (_ROUTER_STEP / HALF_PRECISION_STEP if heavy_tails and kind == "float" else 1), bool(known)

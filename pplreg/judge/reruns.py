@@ -1,0 +1,126 @@
+"""Judges passes over identical input. Only passes with the same threads are compared."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from pplreg.judge.compare import scatter_between
+from pplreg.result import Outcome, Reruns, finite
+from pplreg.trace import Trace
+
+Pattern = Literal["race", "per-process", "first-pass", "state-leak"]
+Place = Literal["first", "after-same", "after-other"]  # what the context had run just before
+_ODD_TRACES_KEPT = 5
+_PATTERNS = {
+    "race": "passes differ with nothing else changed, as in a race",
+    "per-process": "each process agrees with itself, but not with the others: look at what start-up decides",
+    "first-pass": "only the first pass of a process differs from warmed ones: look for lazy initialization",
+    "state-leak": "the outcome follows the input of the pass before: state leaks from the previous chunk",
+}
+
+
+@dataclass(frozen=True)
+class Pass:
+    trace: Trace
+    process: int
+    threads: int
+    place: Place = "first"
+
+    @property
+    def digest(self) -> str:
+        return "".join(self.trace.digests)
+
+
+def _explained_by(passes: Sequence[Pass], cause: Callable[[Pass], object]) -> bool:
+    """The cause fixes the outcome, and that was put to the test by a repeat under two of its values."""
+    groups: dict[object, list[str]] = defaultdict(list)
+    for each in passes:
+        groups[each.threads, cause(each)].append(each.digest)
+    repeated = {digests[0] for digests in groups.values() if len(digests) > 1}
+    return len(repeated) > 1 and all(len(set(digests)) == 1 for digests in groups.values())
+
+
+def _pattern(passes: Sequence[Pass]) -> Pattern | None:
+    causes: dict[Pattern, Callable[[Pass], object]] = {
+        "first-pass": lambda each: each.place == "first",
+        "state-leak": lambda each: each.place,
+        "per-process": lambda each: each.process,
+    }
+    for pattern, cause in causes.items():
+        if _explained_by(passes, cause):
+            return pattern
+    seen: dict[object, str] = {}
+    raced = any(seen.setdefault((p.process, p.place), p.digest) != p.digest for p in passes)
+    alike = Counter(p.threads for p in passes if p.place != "first")
+    return "race" if raced or max(alike.values(), default=0) >= 8 else None
+
+
+def _first_difference(usual: Trace, odd: Trace) -> tuple[int, int]:
+    chunk = next(
+        at for at, pair in enumerate(zip(usual.digests, odd.digests, strict=True)) if pair[0] != pair[1]
+    )
+    assert usual.fingerprints is not None and odd.fingerprints is not None
+    tokens = np.flatnonzero(usual.fingerprints[chunk] != odd.fingerprints[chunk])
+    return chunk, usual.first_position + int(tokens[0] if tokens.size else usual.nll.shape[1])
+
+
+def summarize(passes: Sequence[Pass], chunks: Sequence[int], hangs: int = 0, crashes: int = 0) -> Reruns:
+    """`chunks` are the numbers, from 0, of the chunks that each pass scored."""
+    counts = Counter((each.threads, each.digest) for each in passes)
+    traces = {(each.threads, each.digest): each.trace for each in passes}
+    usual: dict[int, Trace] = {}
+    reruns = Reruns(
+        passes=len(passes), processes=len({each.process for each in passes}), hangs=hangs, crashes=crashes
+    )
+    places = []
+    for (threads, digest), count in counts.most_common():
+        trace = traces[threads, digest]
+        outcome = Outcome(
+            digest=digest[:16] + digest[16:][-16:], count=count, threads=threads, ppl=finite(trace.ppl)
+        )
+        reruns.outcomes.append(outcome)
+        if usual.setdefault(threads, trace) is trace:
+            continue
+        places.append(_first_difference(usual[threads], trace))
+        outcome.trace = trace if len(places) <= _ODD_TRACES_KEPT else None
+        reruns.differing += count
+        reruns.scatter = max(reruns.scatter or 0, finite(scatter_between(usual[threads], trace)) or 0)
+    if places:
+        chunk, reruns.first_position = min(places)
+        reruns.first_chunk, reruns.pattern = chunks[chunk] + 1, _pattern(passes)
+    return reruns
+
+
+def rate_bound(trials: int) -> float:
+    """The highest rate that would show in none of these trials one time in 20."""
+    return float(1 - 0.05 ** (1 / trials))
+
+
+def describe(reruns: Reruns) -> list[str]:
+    started = reruns.passes + reruns.hangs + reruns.crashes
+    lines = [
+        f"{count} of {started} passes {verb} ({count / started:.0%})"
+        for count, verb in ((reruns.hangs, "hung"), (reruns.crashes, "crashed"))
+        if count
+    ]
+    if reruns.differing:
+        sizes = ", ".join(str(outcome.count) for outcome in reruns.outcomes[:8])
+        more = ", ..." if len(reruns.outcomes) > 8 else ""
+        lines += [
+            f"{reruns.differing} of {reruns.passes} passes over the same input gave other bits: "
+            f"{len(reruns.outcomes)} outcomes, seen {sizes}{more} times",
+            f"they first differ at position {reruns.first_position} of chunk {reruns.first_chunk}, "
+            f"with a scatter of up to {reruns.scatter:.2g} nats",
+        ]
+        return lines + ([_PATTERNS[reruns.pattern]] if reruns.pattern else [])
+    if reruns.passes > len(reruns.outcomes):
+        bound = math.ceil(1000 * rate_bound(reruns.passes)) / 10
+        lines.append(
+            f"0 of {reruns.passes} passes differed, so the rate is under {bound:g}% at 95% confidence "
+            f"({reruns.processes} fresh processes)"
+        )
+    return lines

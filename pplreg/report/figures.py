@@ -1,0 +1,117 @@
+"""How every report words its figures."""
+
+import unicodedata
+from collections import Counter
+
+from pplreg.result import CaseResult, Culprit, Result, Rung, Verdict
+
+RUNG_COLUMNS = (
+    "rank",
+    "type",
+    "file",
+    "host",
+    "device",
+    "tok/s",
+    "perplexity",
+    "change (95%)",
+    "KL",
+    "same top",
+)
+
+
+def printable(text: str) -> str:
+    """Control characters as escapes, so that text from a model or a corpus cannot steer a terminal or a log."""
+    return "".join(
+        repr(char)[1:-1]
+        if unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") or char in "\ufffe\uffff"
+        else char
+        for char in text
+    )
+
+
+def number(value: float | None, layout: str = ".4f") -> str:
+    if value is None:
+        return "-"
+    return f"{value:.3e}" if abs(value) >= 1e7 else f"{value:{layout}}"
+
+
+def change(fraction: float | None) -> str:
+    if fraction is None:
+        return "-"
+    return "0" if fraction == 0 else f"{number(100 * fraction, '+.3f' if abs(fraction) < 0.1 else '+,.1f')}%"
+
+
+def size(count: int | None) -> str:
+    return (
+        "-"
+        if count is None
+        else f"{count / 1e9:.2f} GB"
+        if count >= 1e9
+        else f"{count / 1e6:.{int(count < 1e7)}f} MB"
+    )
+
+
+def status(case: CaseResult) -> str:
+    """The verdict, or what `refresh` makes of the baseline."""
+    if case.update == "changed" and case.verdict:
+        return f"changed ({case.verdict})"
+    return case.update or case.verdict or "-"
+
+
+def heading(result: Result) -> str:
+    parts = [
+        f"engine {result.engine}" if result.engine else "",
+        f"against {result.against}" if result.against else "",
+    ]
+    return " ".join(filter(None, [*parts, f"on {result.platform}" if result.platform else ""]))
+
+
+def tally(result: Result) -> str:
+    """The last line: the outcome, and how many cases had each verdict."""
+    outcome = {0: "PASS", 1: "FAIL", 125: "NOT MEASURED"}[result.exit_code]
+    counts: Counter[str] = Counter(case.update or case.verdict or "scored" for case in result.cases)
+    order = [*reversed(Verdict), "new", "changed", "unchanged", "scored"]
+    return f"{outcome}: " + ", ".join(f"{counts[name]} {name}" for name in order if counts[name])
+
+
+def culprit_title(culprit: Culprit) -> str:
+    layer = None if culprit.layer is None else f"layer {culprit.layer}"
+    weights = culprit.weight_type and f"{culprit.weight_type} weights"
+    details = (layer, weights, " x ".join(map(str, culprit.shape)), culprit.backend)
+    return f"{culprit.op} {culprit.tensor} ({', '.join(filter(None, details))})"
+
+
+def culprit_details(culprit: Culprit) -> str:
+    parts = [culprit.finding]
+    if culprit.times_rounding:
+        parts.append(
+            f"up to {culprit.times_rounding:,.{0 if culprit.times_rounding > 10 else 1}f} times what "
+            "rounding explains"
+        )
+    if culprit.rows and culprit.columns:
+        parts.append("rows {}-{}, columns {}-{}".format(*culprit.rows, *culprit.columns))
+    if len(culprit.layers) > 1:
+        parts.append(
+            f"wrong in {len(culprit.layers)} layers, from {culprit.layers[0]} to {culprit.layers[-1]}"
+        )
+    return "; ".join(parts)
+
+
+def tensor_types(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in sorted(counts.items(), key=lambda item: -item[1]))
+
+
+def rung_cells(rung: Rung) -> list[str]:
+    """In the order of RUNG_COLUMNS."""
+    interval = rung.change_interval
+    margin = f" ±{number(50 * (interval[1] - interval[0]), '.3f')}" if interval else ""
+    return [
+        str(rung.rank or "broken"),
+        rung.type,
+        *(size(count) for count in (rung.file_bytes, rung.host_bytes, rung.device_bytes)),
+        number(rung.tokens_per_second, ",.0f"),
+        number(rung.ppl),
+        "reference" if rung.reference else change(rung.change) + margin,
+        "-" if rung.reference else number(rung.kl_divergence, ".3g"),
+        "-" if rung.reference else number(rung.top_token_agreement, ".1%"),
+    ]

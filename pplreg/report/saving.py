@@ -1,0 +1,29 @@
+"""Writes the report files that were asked for."""
+
+from importlib import import_module
+from pathlib import Path
+
+from pplreg.files import write_together
+from pplreg.result import Result
+
+# Each format's module and function, imported only when it is asked for.
+_RENDERERS = {
+    "markdown": ("markdown", "render"),
+    "junit": ("junit", "render"),
+    "html": ("html", "render"),
+    "chunks_csv": ("tables", "chunks_csv"),
+    "tokens_csv": ("tables", "tokens_csv"),
+}
+
+
+def render(result: Result, kind: str) -> str:
+    if kind == "json":
+        return result.to_json()
+    module, function = _RENDERERS[kind]
+    text: str = getattr(import_module(f"pplreg.report.{module}"), function)(result)
+    return text
+
+
+def save(result: Result, paths: dict[str, Path]) -> None:
+    for kind, path in paths.items():
+        write_together({path: render(result, kind).encode(errors="backslashreplace")})

@@ -1,0 +1,106 @@
+"""Names the op behind a difference, through ggml's evaluation callback."""
+
+import math
+from dataclasses import replace
+
+from pplreg.engine.runner import Engine
+from pplreg.engine.supervisor import EngineDied
+from pplreg.errors import PplregError, UsageError
+from pplreg.judge.culprits import culprit
+from pplreg.judge.differences import differences
+from pplreg.result import CaseResult, Result, Verdict
+from pplreg.suite import Suite
+from pplreg.workflows.check import Checker, default_finder, recent_failures
+from pplreg.workflows.each_case import each_case
+from pplreg.workflows.lab import Lab, Subject, record_failure
+from pplreg.workflows.locate.against_reference import OwnErrors
+from pplreg.workflows.locate.against_rerun import RaceHunt
+from pplreg.workflows.locate.probe import Budget, Probe
+from pplreg.workflows.locate.switches import try_switches
+
+DEFAULT_BUDGET = 90.0
+_ERRATIC = (Verdict.NONDETERMINISTIC, Verdict.HUNG, Verdict.CRASHED)
+
+
+def _batch(subject: Subject, case: CaseResult) -> range:
+    """The batch that shows the fault best."""
+    chunk = 0
+    if case.trace and (place := case.trace.first_nonfinite()):
+        chunk = place[0]
+    elif case.reruns and case.reruns.first_chunk:
+        chunk = case.reruns.first_chunk - 1
+    elif case.failed_chunk:
+        chunk = case.failed_chunk - 1
+    elif case.trace and case.baseline_trace:
+        chunk = int(differences(case.baseline_trace, case.trace).distance.mean(axis=1).argmax())
+    return next(batch for batch in subject.batches if chunk in batch)
+
+
+def _reference(lab: Lab, subject: Subject, batch: range) -> tuple[Probe, str] | None:
+    """Another build if one is named, else the CPU for a GPU, else the bundled engine for another CPU build."""
+    engine: Engine | None = lab.against
+    if engine is None and subject.job.backend != "cpu":
+        return Probe(lab, lab.engine, replace(subject.job, backend="cpu"), subject, batch), "the CPU"
+    if engine is None and lab.bundled.fingerprint != lab.engine.fingerprint:
+        engine = lab.bundled
+    if engine is None:
+        return None
+    return Probe(lab, engine, replace(subject.job, backend=engine.backend), subject, batch), engine.build.name
+
+
+def _search(lab: Lab, probe: Probe, case: CaseResult, result: Result, budget: Budget) -> None:
+    sighting = probe.watch_everything()[1]
+    if sighting.nonfinite:
+        node, where = sighting.nonfinite
+        swallowed = "" if case.verdict is Verdict.NONFINITE else "; a later op swallows it"
+        result.culprits = [culprit(node, f"it is the first node with a NaN or an infinity{swallowed}", where)]
+        result.culprits[0].error, case.verdict = None, Verdict.NONFINITE
+        return
+    reference = _reference(lab, probe.subject, probe.batch)
+    if reference and case.verdict not in _ERRATIC:
+        lab.progress.step(f"giving each op the inputs that it has on {reference[1]}")
+        OwnErrors(probe, *reference, result).search(sighting.nodes, budget)
+        if result.culprits:
+            case.verdict = case.verdict if case.exit_code == 1 else Verdict.INCONSISTENT
+            result.notes += try_switches(lab, probe, case, reference[0], budget)
+            return
+    if case.verdict in (Verdict.REGRESSED, Verdict.INCONSISTENT):
+        advice = (
+            "no op stands out from rounding" if reference else "there is no second build to compare ops with"
+        )
+        result.notes.append(f"{advice}; name the last good build with --against")
+        result.notes += try_switches(lab, probe, case, reference[0] if reference else None, budget)
+        return
+    lab.progress.step("comparing run with run")
+    hunt = RaceHunt(probe, result)
+    if hunt.search(sighting.nodes, case.verdict is Verdict.NONDETERMINISTIC, budget):
+        case.verdict = Verdict.NONDETERMINISTIC
+        result.notes += try_switches(lab, probe, case, None, budget, hunt.patience)
+
+
+def locate(lab: Lab, suite: Suite, seconds: float | None = None) -> Result:
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise UsageError(f"--budget is {seconds:g}, but must be a number of seconds over 0")
+    lab.options = replace(lab.options, fail_fast=True)
+    checker = Checker(lab, suite, default_finder(lab, suite), diagnose=False)
+    result = each_case(lab, "locate", suite, checker, first=recent_failures(lab, suite))
+    measured = [case for case in result.cases if case.trace or case.exit_code == 1]
+    failing = [case for case in measured if case.exit_code == 1]
+    if not failing and len(result.planned) > 1:
+        result.notes.append(
+            "no case fails, so there is nothing to locate; to hunt a rare fault, name one case with -k"
+        )
+    elif measured:
+        case = (failing or measured)[0]
+        result.cases, result.planned, case.next_command = [case], [case.id], None
+        subject = lab.prepare(next(each for each in lab.options.cases(suite) if each.id == case.id))
+        probe = Probe(lab, lab.engine, subject.job, subject, _batch(subject, case))
+        try:
+            _search(lab, probe, case, result, Budget(seconds or DEFAULT_BUDGET))
+        except PplregError as error:
+            if str(error) not in case.evidence:
+                record_failure(case, error)
+            if isinstance(error, EngineDied) and probe.last_started:
+                finding = f"it was the last node started when the engine {error.cause}"
+                result.culprits = [culprit(probe.last_started, finding)]
+    return result
