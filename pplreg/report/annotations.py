@@ -1,0 +1,26 @@
+"""GitHub workflow commands: an error for each case that failed or could not be measured."""
+
+from pplreg.report import figures, outline
+from pplreg.result import Result
+
+# The runner undoes exactly these. In a property, a colon or a comma would end the value.
+_MESSAGE = {"%": "%25", "\r": "%0D", "\n": "%0A"}
+_PROPERTY = _MESSAGE | {":": "%3A", ",": "%2C"}
+
+
+def _error(title: str, lines: list[str]) -> str:
+    title = figures.printable(title).translate(str.maketrans(_PROPERTY))
+    message = "\n".join(lines).translate(str.maketrans(_MESSAGE))
+    return f"::error title={title}::{message}\n"
+
+
+def render(result: Result) -> str:
+    if outline.nothing_ran(result):
+        return _error(figures.tally(result), [outline.NOTHING_RAN])
+    # GitHub shows only a step's first ten errors, so the order matters. Its log omits titles.
+    titled = (
+        (f"{case.id}: {figures.status(case)}", case)
+        for case in outline.worst_first(result.cases)
+        if case.exit_code
+    )
+    return "".join(_error(title, [figures.printable(title), *outline.story(case)]) for title, case in titled)

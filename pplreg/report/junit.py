@@ -1,0 +1,55 @@
+"""JUnit XML: a wrong engine is a failure, and what could not be measured is an error."""
+
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from pplreg.report import figures, outline
+from pplreg.result import CaseResult, Result, Verdict
+
+
+def _add(parent: Element, tag: str, lines: list[str] | None = None, **attributes: str) -> Element:
+    """ElementTree escapes markup, but writes the characters that XML forbids as they are."""
+    element = SubElement(parent, tag, {name: figures.printable(value) for name, value in attributes.items()})
+    element.text = "\n".join(outline.lines(lines)) if lines else None
+    return element
+
+
+def _properties(parent: Element, **values: object) -> None:
+    if given := {name: value for name, value in values.items() if value is not None}:
+        properties = _add(parent, "properties")
+        for name, value in given.items():
+            _add(properties, "property", name=name, value=str(value))
+
+
+def _case(suite: Element, case: CaseResult) -> None:
+    element = _add(suite, "testcase", name=case.id, classname=suite.attrib["name"])
+    _properties(
+        element, verdict=case.verdict, update=case.update, ppl=case.ppl, baseline_ppl=case.baseline_ppl
+    )
+    story, status = outline.story(case), figures.status(case)
+    message = ": ".join([status, *story[:1]])
+    if case.exit_code:
+        _add(element, "failure" if case.exit_code == 1 else "error", story, type=status, message=message)
+    elif case.verdict is Verdict.SKIPPED:
+        _add(element, "skipped", story, message=message)
+    elif story:
+        _add(element, "system-out", story)
+    if case.log:
+        _add(element, "system-err", case.log)
+
+
+def render(result: Result) -> str:
+    root = Element("testsuites", name="pplreg")
+    name = f"pplreg.{result.command}.{result.suite}"
+    suite = _add(root, "testsuite", name=name, timestamp=result.created[:19])  # the schema has no time zone
+    _properties(suite, platform=result.platform, engine=result.engine, against=result.against)
+    for case in result.cases:
+        _case(suite, case)
+    if outline.nothing_ran(result):  # readers of JUnit take skipped tests alone for a pass
+        _case(suite, CaseResult(id="some case ran", verdict=Verdict.ERROR, evidence=[outline.NOTHING_RAN]))
+    if told := [*outline.culprit_lines(result), *outline.rung_lines(result), *result.notes]:
+        _add(suite, "system-out", told)
+    counted = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
+    for element in (root, suite):
+        element.attrib |= {key: str(len(suite.findall(path))) for key, path in counted.items()}
+    indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, encoding="unicode")}\n'

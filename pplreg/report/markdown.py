@@ -1,0 +1,142 @@
+"""GitHub's Markdown, for a job summary or a pull request.
+
+Text from outside goes only in code spans and blocks: GitHub finds mentions and links even after a backslash.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from pplreg.report import figures, outline
+from pplreg.result import CaseResult, Result, Verdict
+
+_OPEN_PASSES = 10
+# A comment on a pull request holds 65,536 characters.
+_MOST_STORIES, _MOST_ROWS, _MOST_NAMES, _LONGEST_LOG_LINE = 12, 150, 4, 200
+
+
+def _backticks(text: str, least: int) -> str:
+    """A run of them that nothing in the text can close."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    text = figures.printable(text) or " "
+    ticks, pad = _backticks(text, 1), " " if {text[0], text[-1]} & {"`", " "} else ""
+    return f"{ticks}{pad}{text}{pad}{ticks}"
+
+
+def _block(lines: Iterable[str], language: str = "text") -> str:
+    text = "\n".join(outline.lines(lines))
+    fence = _backticks(text, 3)
+    return f"{fence}{language}\n{text}\n{fence}" if text else ""
+
+
+def _section(title: str, *parts: str) -> list[str]:
+    return [f"### {title}", *parts] if any(parts) else []
+
+
+def _folded(summary: str, body: str) -> str:
+    return body and f"<details><summary>{summary}</summary>\n\n{body}\n\n</details>"
+
+
+def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    rule = [":--" if column in ("case", "verdict", "type") else "--:" for column in columns]
+    table = "\n".join(
+        "| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |"
+        for row in (columns, rule, *rows[:_MOST_ROWS])
+    )
+    more = f"\n\nThe HTML report has the other {len(rows) - _MOST_ROWS}." if len(rows) > _MOST_ROWS else ""
+    return table + more if rows else ""
+
+
+def _case_table(result: Result, cases: Sequence[CaseResult]) -> str:
+    speeds = ["tok/s", "ref tok/s"] if result.against else []
+    rows = [
+        [
+            _code(case.id),
+            figures.number(case.ppl),
+            figures.number(case.baseline_ppl),
+            figures.change(case.change),
+            *(
+                figures.number(speed, ",.0f")
+                for speed in (case.tokens_per_second, case.baseline_tokens_per_second)
+                if speeds
+            ),
+            f"**{figures.status(case)}**" if case.exit_code else figures.status(case),
+        ]
+        for case in cases
+    ]
+    return _table(["case", "perplexity", "baseline", "change", *speeds, "verdict"], rows)
+
+
+def _cases(result: Result) -> list[str]:
+    if result.rungs or (result.command == "score" and len(result.cases) == 1):
+        return []
+    cases = outline.worst_first(result.cases)
+    passes = [case for case in cases if not case.exit_code]
+    if len(passes) <= _OPEN_PASSES:
+        return _section("Cases", _case_table(result, cases))
+    failures = _case_table(result, [case for case in cases if case.exit_code])
+    summary = f"{len(passes)} cases that did not fail"
+    return _section("Cases", failures, _folded(summary, _case_table(result, passes)))
+
+
+def _failures(result: Result) -> list[str]:
+    """Cases with the very same story, such as a missing model, tell it once."""
+    stories: dict[tuple[str, ...], list[CaseResult]] = {}
+    for case in outline.worst_first(case for case in result.cases if case.exit_code):
+        stories.setdefault((figures.status(case), *outline.findings(case), *case.log), []).append(case)
+    groups, parts = list(stories.values()), []
+    for cases in groups[:_MOST_STORIES]:
+        first, names = cases[0], ", ".join(_code(case.id) for case in cases[:_MOST_NAMES])
+        more = f" and {len(cases) - _MOST_NAMES} more" if len(cases) > _MOST_NAMES else ""
+        log = _block(line[:_LONGEST_LOG_LINE] for line in first.log)
+        parts += [
+            f"### {names}{more}: {figures.status(first)}",
+            _block(outline.findings(first)),
+            _folded("The end of the engine's log", log),
+            f"Next:\n\n{_block([first.next_command], 'sh')}" if first.next_command else "",
+        ]
+    if untold := sum(map(len, groups[_MOST_STORIES:])):
+        parts.append(f"The HTML report has the evidence for {untold} more.")
+    return parts
+
+
+def _remarks(result: Result) -> list[str]:
+    """What a passing case has to say: its warnings, why it was skipped, how far a hunt went."""
+    told: dict[str, list[str]] = {}
+    for case in (case for case in result.cases if not case.exit_code):
+        telling = case.verdict is Verdict.SKIPPED or result.command == "variance"
+        for text in (*(case.evidence if telling else ()), *(f"warning: {text}" for text in case.warnings)):
+            told.setdefault(text, []).append(case.id)
+    return [
+        f"{', '.join(ids) if len(ids) <= _MOST_NAMES else f'{ids[0]} and {len(ids) - 1} more'}: {text}"
+        for text, ids in told.items()
+    ]
+
+
+def _ladder(result: Result) -> list[str]:
+    rows = [
+        [
+            _code(cell) if column == "type" else cell
+            for column, cell in zip(figures.RUNG_COLUMNS, cells, strict=True)
+        ]
+        for cells in map(figures.rung_cells, result.rungs)
+    ]
+    return _section("Precisions", _table(figures.RUNG_COLUMNS, rows), _block(outline.rung_lines(result)))
+
+
+def render(result: Result) -> str:
+    heading = figures.heading(result)
+    parts = [
+        f"## pplreg {result.command}: {outline.headline(result)}",
+        f"Suite {_code(result.suite)}"
+        + (", shard {}/{}".format(*result.shard) if result.shard else "")
+        + (f", {_code(heading)}" if heading else ""),
+        *_failures(result),
+        *_section("Culprits, likeliest first", _block(outline.culprit_lines(result))),
+        *_ladder(result),
+        *_cases(result),
+        *_section("Notes", _block([*outline.notes(result), *_remarks(result)])),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"

@@ -1,0 +1,66 @@
+"""What the written reports say of a result, and in which order."""
+
+from collections.abc import Iterable
+
+from pplreg.report import figures
+from pplreg.result import CaseResult, Result, Verdict
+
+NOTHING_RAN = "no case ran, so nothing was measured"
+
+
+def worst_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
+    """Failures, then what could not be measured, then passes; each by verdict, in the suite's order."""
+    order = [*reversed(Verdict), None]
+
+    def place(case: CaseResult) -> tuple[int, bool, int, str]:
+        urgency = (1, 125, 0).index(case.exit_code)
+        return urgency, case.verdict is Verdict.SKIPPED, order.index(case.verdict), case.update or ""
+
+    return sorted(cases, key=place)
+
+
+def nothing_ran(result: Result) -> bool:
+    """The run does not pass, though no case of it failed."""
+    return result.exit_code != 0 and not any(case.exit_code for case in result.cases)
+
+
+def headline(result: Result) -> str:
+    """`score` and `ladder` judge nothing, so they do not say PASS."""
+    if result.exit_code == 0 and result.command == "score" and len(result.cases) == 1:
+        case = result.cases[0]
+        return f"perplexity {figures.number(case.ppl)} ± {figures.number(case.ppl_error, '.5f')}"
+    if result.exit_code == 0 and result.rungs:
+        broken = sum(rung.problem is not None for rung in result.rungs)
+        return f"{len(result.rungs)} precisions" + (f", {broken} broken" if broken else "")
+    return figures.tally(result)
+
+
+def notes(result: Result) -> list[str]:
+    return [NOTHING_RAN, *result.notes] if nothing_ran(result) else result.notes
+
+
+def lines(texts: Iterable[str]) -> list[str]:
+    """Single lines that hold no control character."""
+    return [figures.printable(line) for text in texts for line in text.split("\n")]
+
+
+def findings(case: CaseResult) -> list[str]:
+    return lines([*case.evidence, *(f"warning: {text}" for text in case.warnings)])
+
+
+def story(case: CaseResult) -> list[str]:
+    """The findings, and what to do about them."""
+    return findings(case) + lines([f"next: {case.next_command}"] if case.next_command else [])
+
+
+def culprit_lines(result: Result) -> list[str]:
+    return lines(
+        f"{place}. {figures.culprit_title(culprit)}\n   {figures.culprit_details(culprit)}"
+        for place, culprit in enumerate(result.culprits, 1)
+    )
+
+
+def rung_lines(result: Result) -> list[str]:
+    return lines(
+        f"{rung.type}: {rung.problem or figures.tensor_types(rung.tensor_types)}" for rung in result.rungs
+    )
