@@ -83,6 +83,8 @@ class Parity(Record):
 
     twin: Literal["cpu", "whole-chunk", "flash-attn"]
     comparison: Comparison
+    trace: StoredTrace | None = None  # the twin's
+    floor: NoiseFloor | None = None
     control: str | None = None
     at_fault: Literal["case", "twin", "both"] | None = None
 

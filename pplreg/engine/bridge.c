@@ -28,7 +28,15 @@ bool pr_layout_matches(void) {
            model.split_mode == LLAMA_SPLIT_MODE_LAYER;
 }
 
+// Debug lines would crowd the cause of a crash out of the end of the log.
+static void on_log(enum ggml_log_level level, const char *text, void *unused) {
+    static _Thread_local bool skipping;
+    if (level != GGML_LOG_LEVEL_CONT) skipping = level == GGML_LOG_LEVEL_DEBUG;
+    if (!skipping) fputs(text, stderr);
+}
+
 void pr_start(const char *backend_folder) {
+    llama_log_set(on_log, NULL);
     if (ggml_backend_reg_count() == 0) ggml_backend_load_all_from_path(backend_folder);
     if (ggml_backend_reg_count() > 0) llama_backend_init();
 }
@@ -275,7 +283,13 @@ struct pr_tensor {
     struct ggml_tensor *sources[4];
 };
 
-const char *pr_op(struct ggml_tensor *tensor) { return ggml_op_desc(tensor); }
+// "NONE" for a node on a branch that this batch does not take: its output is stale memory.
+const char *pr_op(struct ggml_tensor *tensor) {
+#ifdef HAS_GGML_TENSOR_FLAG_COMPUTE
+    if (!(tensor->flags & GGML_TENSOR_FLAG_COMPUTE)) return "NONE";
+#endif
+    return ggml_op_desc(tensor);
+}
 
 void pr_describe(struct ggml_tensor *tensor, struct pr_tensor *out) {
     ggml_backend_buffer_t buffer = tensor->view_src ? tensor->view_src->buffer : tensor->buffer;

@@ -85,7 +85,7 @@ def compile_checkout(source: Path, options: list[str], say: Say) -> Path:
 def find(name: str, headers: Path | None, rebuild: bool, say: Say) -> Build:
     """The engine that --engine names, built first if it has no build or `rebuild` is set."""
     root = Path(name).expanduser().resolve()
-    if name == discovery.BUNDLED and not root.exists():
+    if name == discovery.BUNDLED:
         return discovery.bundled(headers)
     if not root.is_dir():
         raise PplregError(
@@ -102,7 +102,7 @@ def find(name: str, headers: Path | None, rebuild: bool, say: Say) -> Build:
 
 
 def find_reference(name: str, headers: Path | None, rebuild: bool, say: Say) -> Build:
-    """The engine that --against names. --build and --headers reach it only where it needs them."""
+    """An engine other than the one under test. --build and --headers reach it only where it needs them."""
     root = Path(name).expanduser().resolve()
     rebuild = rebuild and root.is_dir() and discovery.layout(root)[0] is not None
     try:

@@ -15,6 +15,7 @@ from pplreg.errors import PplregError
 from pplreg.files import cache_dir, key_of, made_once
 
 _OPTIONAL_API = (
+    "GGML_TENSOR_FLAG_COMPUTE",
     "flash_attn_type",
     "llama_memory_clear",
     "llama_process",

@@ -14,7 +14,7 @@ from pplreg.inputs.identity import ModelFacts, model_facts, shard_names
 GENERATED = "generated://"
 # Every type that quantizes without an importance matrix.
 WEIGHT_TYPES = (
-    *("F32", "F16", "BF16", "F8_E4M3", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0"),
+    *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0"),
     *("Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "MXFP4_MOE", "Q3_K_L", "Q3_K_M", "Q3_K_S"),
     *("IQ3_M", "IQ3_S", "Q2_K", "Q2_0", "TQ2_0", "TQ1_0", "Q1_0"),
 )

@@ -18,15 +18,16 @@ _LEAST_SUITE_SIZE = 100  # so that a case has the same limits in every suite of 
 
 # How large a change must be, however significant. Harmless changes round a little more or less than the
 # calibration does, and carry a small real bias.
-_LARGE_SCATTER = 2.0  # times the floor
+_LARGE_SCATTER = 1.5  # times the floor: the new kernels would have to round nearly twice as much
+_LEAST_ADDED_SCATTER = 1.5e-3  # nats: what a few more half-precision roundings add to a very low floor
 _LARGE_BIAS = 0.25  # of the noise of one token
 _LARGE_WINDOW = 2.5  # times the worst window in calibration
 _LARGE_TOKEN = 5.0  # times the worst token in calibration
 _LEAST_TOKEN_PEAK = 3.0  # times the floor; a short calibration sees little of the tail
 _HEAVY_TAIL_SHARE = 0.1  # of tokens that may have been sent to another expert
 
-OTHER_KERNELS = 1.5  # widens every limit when the two sides round in different places by design
-OTHER_MACHINE = 2.5
+OTHER_KERNELS = 2.0  # widens every limit when the two sides round in different places by design
+OTHER_MACHINE = 3.0
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,8 @@ def _measures(change: Differences, floor: NoiseFloor, policy: Policy) -> list[Me
         return Measure.model_validate({"name": name, "value": value, "limit": limit})
 
     uncertainty = math.hypot(_standard_error(LEAST_CORRELATION, chunks, tokens), floor.samples**-0.5)
-    scatter_limit = slack * max(_LARGE_SCATTER, 1 + policy.z() * floor.spread * uncertainty)
-    scatter_limit = explicit.scatter or scatter_limit
+    large = max(_LARGE_SCATTER, math.hypot(1, _LEAST_ADDED_SCATTER / floor.scatter))
+    scatter_limit = explicit.scatter or slack * max(large, 1 + policy.z() * floor.spread * uncertainty)
     # A suite that allows more scatter allows its outliers and its chance bias to grow in step.
     slack = max(slack, (explicit.scatter or 0) / _LARGE_SCATTER)
     scatter = float(_tamed(change.distance, floor).mean()) / floor.scatter

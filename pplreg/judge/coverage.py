@@ -59,6 +59,8 @@ def what_failures_share(cases: Sequence[CaseResult]) -> str | None:
             break
         chosen.append(best)
         rest = remaining
+    if not chosen and len(failed) >= 2 * len(rest):
+        return "most cases fail, on every kind of path, so look at what all paths share"
     if not chosen:
         return f"the {len(failed)} failing cases share no path that the passing ones lack"
     return (

@@ -27,7 +27,7 @@ class Differences:
 
 
 def _logprobs_of(trace: Trace, ids: Array, expected: Array) -> Array:
-    """Log-probabilities of `ids`. One that the trace lacks is below all its top tokens; no more is assumed."""
+    """Of a token that the trace lacks, all that is assumed is that it lies below the top ones."""
     found: Array = np.minimum(expected, trace.top_logprobs[..., -1:])
     for known_ids, known in ((trace.top_ids, trace.top_logprobs), (trace.probe_ids, trace.probe_logprobs)):
         if known_ids is not None and known is not None:

@@ -20,7 +20,7 @@ RUNG_COLUMNS = (
 
 
 def printable(text: str) -> str:
-    """Control characters as escapes, so that text from a model or a corpus cannot steer a terminal or a log."""
+    """Control characters as escapes, so that no text can steer a terminal or a log."""
     return "".join(
         repr(char)[1:-1]
         if unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") or char in "\ufffe\uffff"

@@ -35,6 +35,7 @@ class Checker:
     suite: Suite
     find_reference: Finder
     diagnose: bool = True  # consult float32 about failures
+    reruns: bool = True  # only a benchmark of faults that are known to repeat leaves them out
 
     def __post_init__(self) -> None:
         self._twins = Twins(self.lab, len(self.suite.cases), self.diagnose)
@@ -69,7 +70,7 @@ class Checker:
         result.baseline_provenance = baseline.provenance if baseline else None
         result.baseline_tokens_per_second = reference.tokens_per_second
         record_trace(result, run.trace, expected)
-        if not result.verdict:
+        if self.reruns and not result.verdict:
             rerun(lab, subject, run.trace, expected, result)
         if result.verdict:
             return
@@ -192,8 +193,8 @@ def recent_failures(lab: Lab, suite: Suite) -> list[str]:
     return path.read_text(errors="replace").splitlines() if path.exists() else []
 
 
-def check(lab: Lab, suite: Suite, diagnose: bool = True) -> Result:
-    result = each_case(lab, "check", suite, Checker(lab, suite, default_finder(lab, suite), diagnose))
+def check(lab: Lab, suite: Suite) -> Result:
+    result = each_case(lab, "check", suite, Checker(lab, suite, default_finder(lab, suite)))
     if shared := coverage.what_failures_share(result.cases):
         result.notes.append(shared)
     if failed := [case.id for case in result.cases if case.exit_code == 1]:

@@ -64,7 +64,8 @@ def engine_info(engine: Engine) -> EngineInfo:
 
 
 def record_failure(result: CaseResult, error: PplregError) -> None:
-    result.evidence.insert(0, str(error))
+    passed = result.comparison.evidence if result.comparison and not result.comparison.failed else []
+    result.evidence = [str(error), *(line for line in result.evidence if line not in passed)]
     if isinstance(error, EngineDied):
         result.verdict, result.log = Verdict(error.verdict), error.log
         result.failed_chunk = error.chunks.start + 1 if error.chunks else None
@@ -129,7 +130,7 @@ class Lab:
     @cached_property
     def bundled(self) -> Engine:
         """It quantizes, so that the weights stay fixed while the engine varies."""
-        return self._engine(discovery.bundled(), "cpu")
+        return self._engine(building.find_reference(discovery.BUNDLED, self.options.headers, False, self.note), "cpu")
 
     @cached_property
     def against(self) -> Engine | None:

@@ -76,7 +76,7 @@ class Twins:
             if twin.first_nonfinite():
                 raise NonfiniteTwin(f"the same case with {twin_name} gave a NaN or an infinity")
             comparison, floor = self._compare(subject, run.trace, job, twin, known, result)
-            parity = Parity(twin=kind, comparison=comparison)
+            parity = Parity(twin=kind, comparison=comparison, trace=twin, floor=floor)
             result.parity.append(parity)
             if comparison.failed:
                 result.evidence.append(

@@ -121,10 +121,8 @@ def second_engine(lab: Lab) -> Finder:
         assert engine is not None
         try:
             theirs = lab.prepare(subject.case, engine)
-            key = key_of(
-                FORMAT, engine.fingerprint, engine.platform, engine.environment(),
-                theirs.identity.model_dump(), theirs.job.settings, subject.case.tolerance.floor, subject.case.tolerance.variance,
-            )  # fmt: skip
+            case = [theirs.identity.model_dump(), theirs.job.settings, subject.case.tolerance]
+            key = key_of(FORMAT, engine.fingerprint, engine.platform, engine.environment(), case)
             path = cache_dir("references") / f"{key}.json"
             try:
                 result = CaseResult.model_validate_json(path.read_bytes())

@@ -37,7 +37,7 @@ def _batch(subject: Subject, case: CaseResult) -> range:
 
 
 def _reference(lab: Lab, subject: Subject, batch: range) -> tuple[Probe, str] | None:
-    """Another build if one is named, else the CPU for a GPU, else the bundled engine for another CPU build."""
+    """The build that is named, else the CPU for a GPU, else the bundled engine for another CPU build."""
     engine: Engine | None = lab.against
     if engine is None and subject.job.backend != "cpu":
         return Probe(lab, lab.engine, replace(subject.job, backend="cpu"), subject, batch), "the CPU"
@@ -48,20 +48,31 @@ def _reference(lab: Lab, subject: Subject, batch: range) -> tuple[Probe, str] | 
     return Probe(lab, engine, replace(subject.job, backend=engine.backend), subject, batch), engine.build.name
 
 
+def _overrule(case: CaseResult, verdict: Verdict, evidence: str) -> None:
+    """Looking at the ops can find what the check let pass."""
+    if case.verdict is not verdict:
+        case.evidence = [*(case.evidence if case.exit_code else []), evidence]
+        case.verdict = verdict
+
+
 def _search(lab: Lab, probe: Probe, case: CaseResult, result: Result, budget: Budget) -> None:
     sighting = probe.watch_everything()[1]
     if sighting.nonfinite:
         node, where = sighting.nonfinite
         swallowed = "" if case.verdict is Verdict.NONFINITE else "; a later op swallows it"
         result.culprits = [culprit(node, f"it is the first node with a NaN or an infinity{swallowed}", where)]
-        result.culprits[0].error, case.verdict = None, Verdict.NONFINITE
+        result.culprits[0].error = None
+        _overrule(case, Verdict.NONFINITE, "a node inside the graph holds a NaN or an infinity")
         return
     reference = _reference(lab, probe.subject, probe.batch)
     if reference and case.verdict not in _ERRATIC:
         lab.progress.step(f"giving each op the inputs that it has on {reference[1]}")
         OwnErrors(probe, *reference, result).search(sighting.nodes, budget)
         if result.culprits:
-            case.verdict = case.verdict if case.exit_code == 1 else Verdict.INCONSISTENT
+            if case.exit_code != 1:
+                _overrule(
+                    case, Verdict.INCONSISTENT, f"an op differs from {reference[1]} by more than rounding"
+                )
             result.notes += try_switches(lab, probe, case, reference[0], budget)
             return
     if case.verdict in (Verdict.REGRESSED, Verdict.INCONSISTENT):
@@ -74,7 +85,7 @@ def _search(lab: Lab, probe: Probe, case: CaseResult, result: Result, budget: Bu
     lab.progress.step("comparing run with run")
     hunt = RaceHunt(probe, result)
     if hunt.search(sighting.nodes, case.verdict is Verdict.NONDETERMINISTIC, budget):
-        case.verdict = Verdict.NONDETERMINISTIC
+        _overrule(case, Verdict.NONDETERMINISTIC, "further passes over the same input gave other bits")
         result.notes += try_switches(lab, probe, case, None, budget, hunt.patience)
 
 

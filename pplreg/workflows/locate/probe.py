@@ -85,7 +85,7 @@ Side = Literal["left", "right"] | None
 
 
 def narrow(span: range, side_of: Callable[[int, int, int], Side], budget: Budget) -> range:
-    """Bisect a span of nodes. `side_of(before, middle, last)` is None if watching `middle` hides the fault."""
+    """Bisect the span. `side_of(before, middle, last)` is None if watching `middle` hides it all."""
     while len(span) > 1 and not budget.spent:
         centre = (span.start + span.stop - 2) / 2
         for middle in sorted(span[:-1], key=lambda at: abs(at - centre))[:_SPLITS_TRIED]:

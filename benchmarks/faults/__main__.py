@@ -1,0 +1,94 @@
+"""Plants changes in the CPU kernels, and prints what the gate makes of them. Exits 1 on a missed target."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.faults import engines, erratic, first_half, gate, hunts, second_half
+from benchmarks.faults.planting import Change
+
+# The second half was written after the thresholds were fixed.
+HALVES = {"first half": (first_half.CHANGES, 1.0), "second half": (second_half.CHANGES, 0.9)}
+EVERYTHING = (*first_half.CHANGES, *second_half.CHANGES, *erratic.CHANGES)
+PLAIN_RULES = (0.01, 0.02)
+LOCATE_TARGET = 0.9
+PARTS = ("gate", "variance", "locate")
+
+
+def report_gate(title: str, changes: Sequence[Change], target: float) -> bool:
+    scores = {change: gate.score(change) for change in changes}
+    print(f"\n{title}\n{'change':26}{'kind':10}{'outcome':13} failing changed   x limit   max PPL")
+    for change, score in scores.items():
+        outcomes = ("MISSED", "caught") if change.kind == "fault" else ("passed", "FALSE ALARM")
+        outcome = outcomes[bool(score.failing)] if score.changed else "NO EFFECT"
+        figures = f"{len(score.failing):8}{score.changed:8}{score.margin:10.2f}{score.largest_change:10.2%}"
+        print(f"{change.name:26}{change.kind:10}{outcome:13}{figures}")
+    faults, harmless = ([c for c in changes if c.kind == kind] for kind in ("fault", "harmless"))
+    rules = {"pplreg": {change for change in changes if scores[change].failing}}
+    rules |= {
+        f"{rule:.0%} rule": {c for c in changes if scores[c].largest_change > rule} for rule in PLAIN_RULES
+    }
+    for rule, failed in rules.items():
+        missed = [change.name for change in faults if change not in failed]
+        print(
+            f"{rule:8} caught {len(faults) - len(missed)} of {len(faults)}, "
+            f"false alarms {len(failed & set(harmless))} of {len(harmless)}, missed: "
+            f"{', '.join(missed) or 'none'}"
+        )
+    return len(rules["pplreg"] & set(faults)) >= target * len(faults) and not rules["pplreg"] & set(harmless)
+
+
+def report_variance(changes: Sequence[Change], engine: Path) -> bool:
+    print(f"\nvariance --runs 100 -k {hunts.SMALL_CASE}")
+    outcomes = []
+    for name in (change.name for change in changes if change.name in hunts.ERRATIC):
+        found, right = hunts.variance(name, engine)
+        print(f"{name:26}{'found' if right else 'MISSED':8}{found}", flush=True)
+        outcomes.append(right)
+    return all(outcomes)
+
+
+def report_locate(changes: Sequence[Change], engine: Path) -> bool:
+    faults = [change for change in changes if change.kind != "harmless"]
+    met = True
+    for beside in ((), hunts.BESIDE):
+        print(f"\nlocate, {'beside ' + ', '.join(beside) if beside else 'each fault alone'}")
+        hits = 0
+        for change in faults:
+            first, right, seconds = hunts.locate(change, engine, beside)
+            print(f"{change.name:26}{'right' if right else 'WRONG':8}{first:18}{seconds:4.0f} s", flush=True)
+            hits += right
+        print(f"the right op is first for {hits} of {len(faults)}")
+        met &= hits >= LOCATE_TARGET * len(faults)
+    return met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="nox -s faults --", description=__doc__)
+    parser.add_argument("--part", choices=PARTS, action="append", help="run only this part; may be repeated")
+    parser.add_argument("--only", choices=[c.name for c in EVERYTHING], nargs="+", metavar="CHANGE")
+    arguments = parser.parse_args()
+    parts = arguments.part or PARTS
+    chosen = [change for change in EVERYTHING if not arguments.only or change.name in arguments.only]
+    to_run = (
+        gate.missing([change for change in chosen if change.kind != "erratic"])
+        if parts != ["variance"]
+        else []
+    )
+    # With every trace at hand, judging again needs no engine.
+    built = engines.build(EVERYTHING, to_run) if to_run or parts != ["gate"] else {}
+    if to_run:
+        gate.run_all(to_run, built)
+    met = []
+    for title, (changes, target) in HALVES.items():
+        if "gate" in parts and (selected := [change for change in changes if change in chosen]):
+            met.append(report_gate(title, selected, target))
+    if "variance" in parts:
+        met.append(report_variance(chosen, built[()]))
+    if "locate" in parts:
+        met.append(report_locate(chosen, built[()]))
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

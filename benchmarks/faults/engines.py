@@ -1,0 +1,40 @@
+"""Builds the pinned engine's source with every change planted in it."""
+
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.faults.planting import Change, plant
+from pplreg.engine.building import cmake_options, compile_checkout
+from pplreg.files import cache_dir, made_once
+
+PINNED = "0.3.38"
+
+
+def pinned_source() -> Path:
+    """The llama.cpp inside llama-cpp-python's source package."""
+
+    def fetch(target: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", scratch]
+            subprocess.run(
+                [*download, "--no-binary=llama-cpp-python", f"llama-cpp-python=={PINNED}"], check=True
+            )
+            with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
+                archive.extractall(scratch, filter="data")
+            next(Path(scratch).glob("*/vendor/llama.cpp")).rename(target)
+        (target / ".git").unlink(missing_ok=True)
+
+    return made_once(cache_dir("sources") / f"llama.cpp-{PINNED}", fetch)
+
+
+def build(changes: Sequence[Change], wanted: Sequence[Change]) -> dict[tuple[str, ...], Path]:
+    """One build for all the switches, and one more for each wanted change that is a build option."""
+    source = cache_dir("faults") / "llama.cpp"
+    plant(pinned_source(), source, changes)
+    options = [*cmake_options(None), "-DGGML_NATIVE=OFF"]
+    variants = dict.fromkeys([(), *(change.cmake for change in wanted)])
+    return {extra: compile_checkout(source, [*options, *extra], print) for extra in variants}

@@ -1,0 +1,3 @@
+from benchmarks.faults.planting import Change
+
+CHANGES: tuple[Change, ...] = ()
