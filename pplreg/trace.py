@@ -35,8 +35,10 @@ class Trace:
 
     @staticmethod
     def join(parts: Sequence["Trace"]) -> "Trace":
-        arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in parts[0].arrays()}
-        return Trace(parts[0].first_position, tuple(d for part in parts for d in part.digests), **arrays)
+        builder = TraceBuilder(sum(len(part.digests) for part in parts))
+        for part in parts:
+            builder.add(part)
+        return builder.trace()
 
     def select(self, chunks: Sequence[int]) -> "Trace":
         arrays = {name: array[list(chunks)] for name, array in self.arrays().items()}
@@ -60,3 +62,25 @@ class Trace:
         """The chunk and position of the first token with a NaN or an infinity."""
         chunks, tokens = np.nonzero(~np.isfinite(self.nll))
         return (int(chunks[0]), self.first_position + int(tokens[0])) if chunks.size else None
+
+
+class TraceBuilder:
+    """Copies parts into place as they arrive, so that a long trace is never held twice."""
+
+    def __init__(self, chunks: int) -> None:
+        self.parts = 0
+        self._chunks, self._first_position = chunks, 0
+        self._digests: list[str] = []
+        self._arrays: dict[str, Array] = {}
+
+    def add(self, part: Trace) -> None:
+        for name, array in part.arrays().items():
+            if name not in self._arrays:
+                self._arrays[name] = np.empty((self._chunks, *array.shape[1:]), array.dtype)
+            self._arrays[name][len(self._digests) : len(self._digests) + len(array)] = array
+        self._digests += part.digests
+        self._first_position = part.first_position
+        self.parts += 1
+
+    def trace(self) -> Trace:
+        return Trace(self._first_position, tuple(self._digests), **self._arrays)

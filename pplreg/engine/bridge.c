@@ -235,9 +235,9 @@ void pr_clear(struct pr_context *context) {
 #endif
 }
 
-// Decodes positions [start, stop) of each row of `tokens` as one sequence each, and waits for the result.
+// Decodes positions [start, stop) of each row of `tokens` as one sequence each.
 int pr_decode(struct pr_context *context, const llama_token *tokens, int sequences, int row_length, int start,
-              int stop, int first_output) {
+              int stop, int first_output, int wait) {
 #ifdef HAS_llama_process
     struct llama_batch_ext *batch = context->batch;
     llama_batch_ext_clear(batch);
@@ -268,10 +268,11 @@ int pr_decode(struct pr_context *context, const llama_token *tokens, int sequenc
 #else
     int status = llama_decode(context->llama, batch);
 #endif
-    llama_synchronize(context->llama);
+    if (wait) llama_synchronize(context->llama);
     return status;
 }
 
+// Waits for the last call, and puts its rows into the order of the batch.
 float *pr_logits(struct pr_context *context) { return llama_get_logits(context->llama); }
 
 // ---- graph nodes, as the evaluation callback hands them over

@@ -18,7 +18,7 @@ from pplreg.engine.supervisor import Child, EngineDied
 from pplreg.errors import PplregError
 from pplreg.files import key_of
 from pplreg.settings import Settings
-from pplreg.trace import Array, Trace
+from pplreg.trace import Array, Trace, TraceBuilder
 
 _HIDE_GPUS = {
     "CUDA_VISIBLE_DEVICES": "-1",
@@ -39,7 +39,6 @@ _RUNTIME_VARIABLES = (
     "OPENBLAS_",
 )
 _SWITCH = re.compile(r"(GGML|LLAMA)_\w*(DISABLE\w*|SERIALIZE_SUBMISSIONS)")
-OVERLAP_BATCHES = 16  # fewer do not repay the second context
 
 
 @dataclass(frozen=True)
@@ -61,19 +60,19 @@ def collect(
     on_batch: Callable[[Trace], None] | None = None,
 ) -> tuple[Trace, Any]:
     """Call a method that scores `batches`; a death is told which chunks it happened in."""
-    parts: list[Trace] = []
+    gathered = TraceBuilder(sum(map(len, batches)))
 
     def receive(part: Trace) -> None:
-        parts.append(part)
+        gathered.add(part)
         if on_batch:
             on_batch(part)
 
     try:
         answer = child.call(method, *arguments, on_batch=receive)
     except EngineDied as death:
-        death.chunks = batches[min(len(parts), len(batches) - 1)]
+        death.chunks = batches[min(gathered.parts, len(batches) - 1)]
         raise
-    return Trace.join(parts), answer
+    return gathered.trace(), answer
 
 
 class Engine:
@@ -108,9 +107,9 @@ class Engine:
         on_cpu = self._asked == "cpu" or not has_gpu_code
         return self.child("cpu" if on_cpu else "gpu", on_cpu)
 
-    def restart(self) -> None:
+    def restart(self, roles: Sequence[str] = ("cpu", "gpu")) -> None:
         """Make the next job run in a fresh process."""
-        for role in ("cpu", "gpu"):
+        for role in roles:
             if role in self._children:
                 self._children.pop(role)[1].close()
 
@@ -236,8 +235,7 @@ class Engine:
         batches = batches or job.settings.batches(len(tokens))
         # The census makes a GPU synchronize more, which could hide a race, so there it gets its own pass.
         alongside = census and job.backend == "cpu"
-        overlap = len(batches) >= OVERLAP_BATCHES and not nudge
-        info = self.open(job, nudge=nudge, census=alongside, overlap=overlap)
+        info = self.open(job, nudge=nudge, census=alongside)
         trace, usage = self.score_again(job, tokens, batches, probe_ids)
         if census:
             if not alongside:

@@ -26,8 +26,11 @@ _LARGE_TOKEN = 5.0  # times the worst token in calibration
 _LEAST_TOKEN_PEAK = 3.0  # times the floor; a short calibration sees little of the tail
 _HEAVY_TAIL_SHARE = 0.1  # of tokens that may have been sent to another expert
 
-OTHER_KERNELS = 2.0  # widens every limit when the two sides round in different places by design
+# Other kernels round on other grids. Part of that error is systematic: no perturbation rounds it anew, and no
+# number of tokens averages it out. So every limit is widened, and a bias must exceed the noise of one token.
+OTHER_KERNELS = 2.5
 OTHER_MACHINE = 3.0
+_LARGE_BIAS_OF_OTHER_KERNELS = 1.25
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,8 @@ def _measures(change: Differences, floor: NoiseFloor, policy: Policy) -> list[Me
 
     def bias_limit(noise: float, correlation: float, over: int) -> float:
         significant = policy.z(chunks // over) * _standard_error(correlation, over, tokens)
-        return slack * noise * max(_LARGE_BIAS, significant)
+        large = _LARGE_BIAS if policy.slack == 1 else _LARGE_BIAS_OF_OTHER_KERNELS
+        return slack * noise * max(large, significant)
 
     def nll_measure(name: str, percent: float | None, over: int) -> Measure:
         nll = change.nll if percent else _tamed(change.nll, floor)

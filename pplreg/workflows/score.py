@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from pplreg.engine.runner import OVERLAP_BATCHES, Run
+from pplreg.engine.runner import Run
 from pplreg.errors import PplregError
 from pplreg.result import CaseResult, Result
 from pplreg.suite import Suite
-from pplreg.trace import Trace
+from pplreg.trace import Array, Trace
 from pplreg.workflows.lab import Lab, Subject, engine_info, record_failure, record_trace
 
+_OVERLAP_BATCHES = 16  # fewer do not repay a second context
 _BYTES_PER_TOKEN = 5  # only to guess, before tokenizing ends, whether the run is long
 
 
@@ -20,12 +21,18 @@ def _score(lab: Lab, suite: Suite, result: CaseResult, on_batch: Callable[[Trace
     chunks = min(
         settings.chunks or len(corpus.text), len(corpus.text) // _BYTES_PER_TOKEN // settings.ctx_size
     )
-    beside = ThreadPoolExecutor(1)  # tokenize while the model loads
-    tokenizing = beside.submit(lab.chunks, engine, model, corpus, settings.ctx_size, settings.chunks)
+
+    def tokenize() -> Array:
+        tokens = lab.chunks(engine, model, corpus, settings.ctx_size, settings.chunks)
+        engine.restart(["text"])  # its memory is not needed again
+        return tokens
+
+    beside = ThreadPoolExecutor(1)  # while the model loads
+    tokenizing = beside.submit(tokenize)
     beside.shutdown(wait=False)
     job = engine.job(model.path, settings, case.env)
     lab.confirm_backend()
-    info = engine.open(job, overlap=chunks >= OVERLAP_BATCHES * settings.sequences)
+    info = engine.open(job, overlap=chunks >= _OVERLAP_BATCHES * settings.sequences)
     subject = Subject(case, model, corpus.name, tokenizing.result(), job)
     if settings.chunks and len(subject.tokens) < settings.chunks:
         lab.note(f"the corpus fills only {len(subject.tokens)} of the {settings.chunks} chunks asked for")

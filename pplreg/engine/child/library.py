@@ -71,7 +71,7 @@ _BRIDGE: dict[str, tuple[Any, ...]] = {
     "pr_open_context": (POINTER, POINTER, POINTER, POINTER),
     "pr_close_context": (None, POINTER),
     "pr_clear": (None, POINTER),
-    "pr_decode": (INT, POINTER, POINTER, INT, INT, INT, INT, INT),
+    "pr_decode": (INT, POINTER, POINTER, INT, INT, INT, INT, INT, INT),
     "pr_logits": (POINTER, POINTER),
     "pr_op": (TEXT, POINTER),
     "pr_describe": (None, POINTER, POINTER),

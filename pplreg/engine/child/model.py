@@ -167,12 +167,12 @@ class Context:
     def clear(self) -> None:
         self._api.pr_clear(self.handle)
 
-    def decode(self, tokens: Array, positions: range, first_output: int) -> None:
+    def decode(self, tokens: Array, positions: range, first_output: int, wait: bool = True) -> None:
         if self.hook and self._armed:
             self.hook.begin_call(positions)
         start = log.mark()
         status = self._api.pr_decode(
-            self.handle, tokens.ctypes.data, *tokens.shape, positions.start, positions.stop, first_output
+            self.handle, tokens.ctypes.data, *tokens.shape, positions.start, positions.stop, first_output, wait
         )
         if error := self._hook_error:
             self._hook_error = None

@@ -55,13 +55,12 @@ class BatchFigures:
 
 
 class Scorer:
-    """With two contexts, one decodes while the logits of the other are reduced in place."""
+    """With several contexts, one decodes while the logits of the others are reduced in place."""
 
-    def __init__(self, contexts: Sequence[Context], tap: Tap | None = None) -> None:
+    def __init__(self, contexts: Sequence[Context], threads: int, tap: Tap | None = None) -> None:
         self._contexts, self._tap = contexts, tap
         self._settings, self._model = contexts[0].settings, contexts[0].model
-        # A GPU's decoding thread needs a core to itself; on the CPU the engine's threads are idle meanwhile.
-        self._threads = max(1, (self._settings.threads or 1) - 2 * (len(contexts) - 1))
+        self._threads = threads
         self._pool = ThreadPoolExecutor(self._threads)
         self.decode_seconds = 0.0
 
@@ -74,6 +73,7 @@ class Scorer:
         on_call: Callable[[], None],
     ) -> None:
         pending: deque[Future[Trace]] = deque()
+        started = time.perf_counter()
         with self._pool, ThreadPoolExecutor(len(self._contexts)) as finishers:
             for number, chunks in enumerate(batches):
                 context = self._contexts[number % len(self._contexts)]
@@ -86,6 +86,8 @@ class Scorer:
                     on_batch(pending.popleft().result())
             for future in pending:
                 on_batch(future.result())
+        if len(self._contexts) > 1:  # calls then return before the device is done
+            self.decode_seconds = time.perf_counter() - started
 
     def _decode(
         self,
@@ -104,7 +106,7 @@ class Scorer:
         calls = self._settings.calls()
         for positions in calls:
             started = time.perf_counter()
-            context.decode(tokens, positions, first)
+            context.decode(tokens, positions, first, wait=len(self._contexts) == 1)
             self.decode_seconds += time.perf_counter() - started
             on_call()
             if positions is not calls[-1] and positions.stop > first:

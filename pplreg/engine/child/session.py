@@ -6,6 +6,7 @@ import resource
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from pplreg.engine.child import log
@@ -20,7 +21,8 @@ from pplreg.errors import PplregError
 from pplreg.settings import Settings
 from pplreg.trace import Array
 
-_OVERLAP_LOGIT_BYTES = 1 << 30  # a second context holds a second buffer of logits
+_OVERLAP_LOGIT_BYTES = 1 << 30  # each further context holds another buffer of logits
+_FEEDING_THREADS = 2
 
 
 def _peak_memory() -> int:
@@ -47,6 +49,7 @@ class Session:
         self._model: Model | None = None
         self._loaded: object = None
         self._contexts: list[Context] = []
+        self._host_threads = 1
         self._vocabulary: tuple[Path, Model] | None = None
         self._device_memory_before: int | None = None
 
@@ -119,10 +122,18 @@ class Session:
             hook = Watcher(self.library, self.beat)
         elif census:
             hook = Census(self.library)
-        self._contexts.append(Context(model, settings, hook))
+        self._host_threads = settings.threads or 1
         outputs = min(settings.call_size, settings.sequences * (settings.ctx_size - settings.first_scored))
-        if overlap and model.gpus and outputs * model.vocabulary.size * 4 <= _OVERLAP_LOGIT_BYTES:
-            with suppress(PplregError):  # without the memory for it, scoring is only slower
+        fits = outputs * model.vocabulary.size * 4 <= _OVERLAP_LOGIT_BYTES
+        overlap = overlap and fits and bool(model.gpus) and offloaded == layers and settings.kv_offload
+        if overlap:  # the engine's threads only look up embeddings, and would spin on the reducer's cores
+            settings = replace(settings, threads=min(self._host_threads, _FEEDING_THREADS))
+            self._host_threads = max(1, self._host_threads - 2 * _FEEDING_THREADS)
+        self._contexts.append(Context(model, settings, hook))
+        # Where ubatches interleave sequences, the engine sorts each batch's logits on a single thread.
+        sorts = settings.sequences > 1 and settings.ubatch_size < settings.call_size
+        with suppress(PplregError):  # without the memory for them, scoring is only slower
+            for _ in range((1 + sorts) if overlap else 0):
                 self._contexts.append(Context(model, settings))
         return RunInfo(
             backend=job.backend,
@@ -138,7 +149,7 @@ class Session:
         self, tokens: Array, batches: Sequence[range], probe_ids: Array | None = None, tap: Tap | None = None
     ) -> Usage:
         """Send a trace of each batch as it is finished."""
-        scorer = Scorer(self._contexts, tap)
+        scorer = Scorer(self._contexts, self._host_threads, tap)
         scorer.run(tokens, batches, probe_ids, lambda trace: self._send("batch", trace), self.beat)
         device_bytes = None
         if self._device_memory_before is not None:
