@@ -1,0 +1,3 @@
+self-hosted-runner:
+  labels: [cuda, metal]
+config-variables: [PPLREG_BACKENDS]
