@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.faults.planting import Change
+from pplreg.baseline import BaselineStore
 from pplreg.engine.machine import usable_cpus
 from pplreg.files import cache_dir, key_of, made_once, shipped
 from pplreg.judge.compare import OTHER_KERNELS, Policy, compare
@@ -85,7 +86,11 @@ def run_all(changes: Sequence[Change], engines: dict[tuple[str, ...], Path]) -> 
 def _judged_again(case: CaseResult) -> list[Comparison]:
     # Always the strict limits of one platform, also for a build that counts as another.
     size = len(SUITE.cases)
-    pairs = [(case.baseline_trace, case.trace, case.baseline_floor, Policy(size))]
+    assert case.baseline_provenance and case.corpus
+    baseline = BaselineStore(folder() / "baselines").load(
+        case.baseline_provenance.platform, case.corpus, case.id
+    )
+    pairs = [(case.baseline_trace, case.trace, baseline.floor if baseline else None, Policy(size))]
     pairs += [(case.trace, twin.trace, twin.floor, Policy(size, OTHER_KERNELS)) for twin in case.parity]
     return [compare(old, new, floor, policy) for old, new, floor, policy in pairs if old and new and floor]
 

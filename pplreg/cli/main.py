@@ -19,6 +19,9 @@ def _fail(message: str, code: int) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = make_parser()
     parsed = parser.parse_args(arguments)
+    for word in sys.argv[1:] if arguments is None else arguments:
+        if any("\ud800" <= char <= "\udfff" for char in word):  # it could not be stored in a result
+            parser.error(f"{word!a} is not valid UTF-8. Rename it, or use a link.")
     if parsed.version:
         from importlib.metadata import version
 

@@ -18,8 +18,9 @@ from pplreg.trace import Trace
 DEFAULT_TIMEOUT = 120.0
 _START_TIMEOUT = 60.0  # a short --timeout is meant for kernels, not for loading a driver
 _LOG_LINES = 12
+# The child must import this very copy of pplreg, and nothing from the working folder.
 _RUN_CHILD = (
-    "import runpy, sys; sys.path.append(sys.argv.pop()); "
+    "import runpy, sys; home = sys.argv.pop(); sys.path[:0] = [] if home in sys.path else [home]; "
     "runpy.run_module('pplreg.engine.child', run_name='__main__')"
 )
 

@@ -135,12 +135,9 @@ def _score(console: Console, case: CaseResult) -> None:
     for count, chunk in enumerate(case.chunks, 1):
         total += math.log(chunk.ppl) if chunk.ppl else math.nan
         running.append(f"[{count}]{math.exp(total / count):.4f},")
-    _table(
-        console,
-        ["chunk", "perplexity"],
-        ([str(n), figures.number(c.ppl)] for n, c in enumerate(case.chunks, 1)),
-        set(),
-    )
+    # A rich table takes longer over a whole corpus than a GPU takes to score a tenth of it.
+    rows = (f"{n:5}  {figures.number(chunk.ppl):>10}" for n, chunk in enumerate(case.chunks, 1))
+    print("chunk  perplexity", *rows, sep="\n", file=console.file)
     line(console, "".join(running))
     line(
         console,

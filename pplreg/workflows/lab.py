@@ -130,7 +130,9 @@ class Lab:
     @cached_property
     def bundled(self) -> Engine:
         """It quantizes, so that the weights stay fixed while the engine varies."""
-        return self._engine(building.find_reference(discovery.BUNDLED, self.options.headers, False, self.note), "cpu")
+        return self._engine(
+            building.find_reference(discovery.BUNDLED, self.options.headers, False, self.note), "cpu"
+        )
 
     @cached_property
     def against(self) -> Engine | None:

@@ -45,6 +45,8 @@ def _merge_shards(parts: list[Result]) -> Result:
 
 def merge(results: Sequence[Result]) -> Result:
     """A case that no shard holds becomes an `error`, so a missing part fails."""
+    if len(results) > 1 and (lone := {r.command for r in results} & {"score", "locate", "ladder"}):
+        raise PplregError(f"results of `{lone.pop()}` cannot be merged. Report each on its own.")
     by_platform: dict[str | None, list[Result]] = defaultdict(list)
     for result in results:
         by_platform[result.platform].append(result)

@@ -172,7 +172,13 @@ class Context:
             self.hook.begin_call(positions)
         start = log.mark()
         status = self._api.pr_decode(
-            self.handle, tokens.ctypes.data, *tokens.shape, positions.start, positions.stop, first_output, wait
+            self.handle,
+            tokens.ctypes.data,
+            *tokens.shape,
+            positions.start,
+            positions.stop,
+            first_output,
+            wait,
         )
         if error := self._hook_error:
             self._hook_error = None

@@ -1,0 +1,160 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from pplreg.cli.main import main
+from pplreg.engine import discovery, native
+from pplreg.inputs.generated import Recipe, generate
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+FAULTY_KERNELS = Path(__file__).with_name("faulty_kernels.c")
+SUITE = """
+[defaults]
+model = "generated://tiny"
+quantize = "F16"
+corpus = "sample"
+ctx_size = 64
+batch_size = 64
+chunks = 3
+threads = 1
+flash_attn = "on"
+parity = ["whole-chunk"]
+
+[[case]]
+id = "whole"
+
+[[case]]
+id = "decode"
+step = 1
+"""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PPLREG_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for name in ("PPLREG_ENGINE", "CMAKE_ARGS", "FORCE_COLOR"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+    json: dict | None
+
+    @property
+    def text(self):
+        return self.out + self.err
+
+    @property
+    def verdicts(self):
+        return {case["id"]: case.get("verdict") for case in self.json["cases"]}
+
+    def case(self, name=None):
+        return next(case for case in self.json["cases"] if name in (None, case["id"]))
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder, on the CPU unless it names a backend."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, *arguments, fault=None):
+        words, output = [command, *map(str, arguments)], tmp_path / "last.json"
+        output.unlink(missing_ok=True)
+        if command not in ("report", "init") and "--backend" not in words:
+            words += ["--backend", "cpu"]
+        if command not in ("doctor", "init") and "--json" not in words:
+            words += ["--json", str(output)]
+        with monkeypatch.context() as patch:
+            if fault:
+                patch.setenv("FAULT", fault)
+            try:
+                code = main(words)
+            except SystemExit as stop:
+                code = stop.code
+        out, err = capsys.readouterr()
+        assert "Traceback" not in err, err
+        strict = json.loads(output.read_text(), parse_constant=pytest.fail) if output.exists() else None
+        return Finished(code, out, err, strict)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "tiny.gguf"
+    generate(Recipe(), path)
+    return path
+
+
+@pytest.fixture
+def small():
+    """The flags of a quick case."""
+    return ["-f", "sample", "-c", "64", "-b", "64", "-t", "1", "--chunks", "2"]
+
+
+def copy_bundled(prefix):
+    bundled = discovery.bundled()
+    shutil.copytree(bundled.libraries[-1].parent, prefix / "lib")
+    shutil.copytree(bundled.includes[0], prefix / "include")
+    return prefix
+
+
+@pytest.fixture
+def prefix(tmp_path):
+    """An install prefix that a test may damage."""
+    return copy_bundled(tmp_path / "prefix")
+
+
+@pytest.fixture(scope="session")
+def faulty(tmp_path_factory):
+    """The real engine, with kernels that go wrong as the variable FAULT says."""
+    if sys.platform != "linux":
+        pytest.skip("wrapping kernels needs ELF symbol interposition")
+    root = copy_bundled(tmp_path_factory.mktemp("faulty"))
+    flags = ["-shared", "-fPIC", "-w", f"-I{root}/include", "-Wl,-rpath,$ORIGIN", "-ldl"]
+    real = root / "lib/libggml-base.so.1"
+    subprocess.run(
+        [*native.compiler(), FAULTY_KERNELS, real, *flags, "-o", root / "lib/libggml-base.so"], check=True
+    )
+    return root
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recorded")
+    (folder / "suite.toml").write_text(SUITE)
+    options = ["--suite", folder / "suite.toml", "--baselines", folder / "baselines", "--backend", "cpu"]
+    subprocess.run([sys.executable, "-m", "pplreg", "refresh", *options], check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture
+def suite(recorded, tmp_path):
+    """The arguments for a suite of two cases, whose baselines are in the test's own ./baselines."""
+    shutil.copytree(recorded, tmp_path, dirs_exist_ok=True)
+    return ["--suite", "suite.toml"]
+
+
+@pytest.fixture
+def wikitext():
+    if not os.environ.get("PPLREG_WIKITEXT"):
+        pytest.skip("set PPLREG_WIKITEXT to wiki.test.raw")
+    return Path(os.environ["PPLREG_WIKITEXT"])
+
+
+def snapshot(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

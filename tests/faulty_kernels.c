@@ -1,0 +1,65 @@
+// Stands in front of the real libggml-base, so it is loaded first and its functions wrap the CPU kernels.
+// FAULT, at run time or as a macro, lists what goes wrong. It is meant for one thread.
+#include <dlfcn.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+#include "ggml.h"
+
+#ifndef FAULT
+#define FAULT getenv("FAULT")
+#endif
+
+static int on(const char *name) { return FAULT && strstr(FAULT, name); }
+
+static void *kernel(const char *name) { return dlsym(dlopen("libggml-cpu.so.1", RTLD_NOW | RTLD_NOLOAD), name); }
+
+static void scale(struct ggml_tensor *node, int64_t start, int64_t stop, float factor) {
+    for (int64_t i = start; i < stop; i++) ((float *)node->data)[i] *= factor;
+}
+
+static float uniform(void) {
+    unsigned value;
+    getentropy(&value, sizeof value);
+    return value / 4294967296.0f;
+}
+
+void ggml_compute_forward_rope(const void *params, struct ggml_tensor *node) {
+    ((void (*)(const void *, struct ggml_tensor *))kernel(__func__))(params, node);
+    if (on("rounding")) scale(node, 0, ggml_nelements(node), 1 + 0x1p-23f);
+    int position = *(int *)node->src[1]->data;
+    if (on("late-decode") && node->ne[2] == 1 && position >= 48) scale(node, 0, ggml_nelements(node), 1.2f);
+}
+
+// Faults in the activation of layer 1 alone. The warm-up, of two tokens, is spared.
+void ggml_compute_forward_glu(const void *params, struct ggml_tensor *node) {
+    static int calls;
+    static float remembered;
+    ((void (*)(const void *, struct ggml_tensor *))kernel(__func__))(params, node);
+    int64_t width = node->ne[0], size = ggml_nelements(node);
+    if (!strstr(node->name, "-1") || node->ne[1] < 8) return;
+    calls++;
+    if (on("scale")) scale(node, 0, size, 1.02f);
+    if (on("noisy")) {  // the same on every run, but wildly sensitive to its input
+        for (int64_t i = 0; i < size; i++) scale(node, i, i + 1, ((int *)node->data)[i] & 1 ? 1.5f : 0.5f);
+    }
+    if (on("race")) scale(node, 3 * width + 16, 3 * width + 32, 1.1f + uniform());
+    if (on("rare") && calls == 3) scale(node, 0, width, 1.1f + uniform());
+    if (on("first-pass") && calls == 1) scale(node, 0, width, 1.1f);
+    if (on("per-process")) scale(node, 0, width, 1.1f + getpid() % 1000 / 1000.0f);
+    if (on("leak")) {
+        float first = *(float *)node->data;
+        *(float *)node->data += remembered;
+        remembered = first;
+    }
+    if (on("nan")) ((float *)node->data)[5 * width] = NAN;
+    if (on("crash") && calls == 2) GGML_ABORT("the planted abort");
+    if (on("hang") && calls == 2) for (;;) pause();
+}
+
+void ggml_compute_forward_rms_norm_mul_fused(const void *params, struct ggml_tensor *norm, struct ggml_tensor *mul) {
+    ((void (*)(const void *, struct ggml_tensor *, struct ggml_tensor *))kernel(__func__))(params, norm, mul);
+    if (on("fused-bias")) scale(mul, 0, ggml_nelements(mul), 1.02f);
+    if (on("fused-jitter")) scale(mul, 0, 16, 1 + uniform());
+}

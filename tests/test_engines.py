@@ -1,0 +1,206 @@
+"""Finding, building and refusing other people's engines."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import FAULTY_KERNELS, snapshot
+
+from pplreg.engine import building
+from pplreg.engine.child import log
+from pplreg.engine.discovery import SUFFIX
+from pplreg.engine.protocol import backend_of
+from pplreg.errors import PplregError
+from pplreg.settings import Settings
+
+# A checkout that builds in a second: its one source file wraps the kernels of ready-made libraries.
+CMAKE_LISTS = """
+cmake_minimum_required(VERSION 3.14)
+project(llama.cpp C)
+add_library(ggml-base SHARED ggml/src/ggml.c)
+target_include_directories(ggml-base PRIVATE include)
+target_link_libraries(ggml-base {libraries}/libggml-base.so.1 dl)
+set_target_properties(ggml-base PROPERTIES NO_SONAME ON LIBRARY_OUTPUT_DIRECTORY bin
+                      BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
+file(GLOB ready {libraries}/*.so.1 {libraries}/libllama.so {libraries}/libggml.so {libraries}/libggml-cpu.so)
+add_custom_target(llama COMMAND cp ${{ready}} bin DEPENDS ggml-base)
+"""
+
+
+def git(*arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    return subprocess.run(
+        ["git", *identity, *arguments], check=True, capture_output=True, text=True
+    ).stdout.strip()
+
+
+def set_kernels(fault):
+    Path("checkout/ggml/src/ggml.c").write_text(f"#define FAULT {fault}\n{FAULTY_KERNELS.read_text()}")
+
+
+def commit(fault, message):
+    set_kernels(fault)
+    git("-C", "checkout", "add", "--all")
+    git("-C", "checkout", "commit", "--allow-empty", "-m", message)
+    return git("-C", "checkout", "rev-parse", "HEAD")
+
+
+@pytest.fixture
+def checkout(cli, faulty):
+    if not shutil.which("cmake"):
+        pytest.skip("building an engine needs CMake")
+    Path("checkout/ggml/src").mkdir(parents=True)
+    shutil.copytree(faulty / "include", "checkout/include")
+    Path("checkout/CMakeLists.txt").write_text(CMAKE_LISTS.format(libraries=faulty / "lib"))
+    Path("checkout/.gitignore").write_text("/build*\n")
+    git("init", "-b", "master", "checkout")
+    return commit('""', "good")
+
+
+def build_in_tree(*options):
+    subprocess.run(
+        ["cmake", "-S", "checkout", "-B", "checkout/build", *options], check=True, capture_output=True
+    )
+    subprocess.run(["cmake", "--build", "checkout/build", "-t", "llama"], check=True, capture_output=True)
+
+
+def test_a_checkout_is_built_outside_its_tree_and_judged_against_a_ref(cli, suite, checkout):
+    set_kernels('"scale"')
+    before = snapshot("checkout")
+    done = cli(
+        "check", *suite, "-k", "whole", "--engine", "checkout", "--against", "master", "--baselines", "none"
+    )
+    assert (done.code, done.verdicts) == (1, {"whole": "regressed"}) and "ref tok/s" in done.out
+    assert (done.json["engine"]["commit"], done.json["engine"]["dirty"]) == (checkout, True)
+    assert (done.json["against"]["commit"], done.json["against"]["dirty"]) == (checkout, False)
+    assert snapshot("checkout") == before
+    typo = cli("check", *suite, "--engine", "checkout", "--against", "mastre")
+    assert typo.code == 125 and "neither a folder nor a git ref" in typo.out
+
+
+def test_an_edited_but_unbuilt_kernel_never_passes(cli, suite, checkout):
+    build_in_tree("-DGGML_SOMETHING=ON")
+    assert "-DGGML_SOMETHING=ON" in building.cmake_options(Path("checkout/build"))
+    assert cli("check", *suite, "-k", "whole", "--engine", "checkout").code == 0
+    set_kernels('"scale"')
+    for engine in ("checkout", "checkout/build", "checkout/build/bin"):
+        stale = cli("check", *suite, "--engine", engine)
+        assert stale.code == 125 and "ggml.c is newer than" in stale.out
+    assert cli("check", *suite, "-k", "whole", "--engine", "checkout", "--build").code == 1
+    shutil.copytree("checkout/build", "checkout/build-other")
+    assert "several builds" in cli("doctor", "--engine", "checkout").out
+
+
+def test_git_bisect_skips_what_does_not_build_and_finds_the_planted_commit(suite, checkout, tmp_path):
+    faults = ['"rounding"', "syntax error", '"rounding "', '"crash"', '"crash "']
+    commits = [commit(fault, f"step {number}") for number, fault in enumerate(faults)]
+    git("-C", "checkout", "bisect", "start", "HEAD", checkout)
+    command = [
+        sys.executable,
+        "-m",
+        "pplreg",
+        "check",
+        "--engine",
+        ".",
+        "--build",
+        "-k",
+        "whole",
+        "--backend",
+        "cpu",
+    ]
+    paths = ["--suite", tmp_path / "suite.toml", "--baselines", tmp_path / "baselines"]
+    assert f"{commits[3]} is the first bad commit" in git("-C", "checkout", "bisect", "run", *command, *paths)
+    git("-C", "checkout", "checkout", commits[1])
+    assert subprocess.run([*command, *paths], cwd="checkout", capture_output=True).returncode == 125
+
+
+def test_the_reference_is_cached_by_what_it_could_read(cli, suite, faulty):
+    options = [*suite, "-k", "whole", "--against", faulty]
+    first, second = cli("check", *options, fault="none at all"), cli("check", *options, fault="none at all")
+    assert first.verdicts == second.verdicts == {"whole": "identical"}
+    assert "from the cache" in second.out and "from the cache" not in first.out
+    assert cli("check", *options, fault="scale").verdicts == {"whole": "regressed"}
+    racing = cli("check", *options, fault="race")
+    assert racing.code == 125 and "cannot serve as the reference" in racing.out
+
+
+def test_headers_elsewhere(cli, tiny, small, prefix):
+    (prefix / "include").rename("headers")
+    assert "pass --headers" in cli("doctor", "--engine", prefix).out
+    assert cli("score", tiny, *small, "--engine", prefix, "--headers", "headers").code == 0
+
+
+def test_headers_with_another_layout_are_refused(cli, tiny, small, prefix):
+    header = prefix / "include/llama.h"
+    header.write_text(
+        header.read_text().replace("uint32_t n_ubatch;", "uint32_t added[4]; uint32_t n_ubatch;")
+    )
+    done = cli("score", tiny, *small, "--engine", prefix)
+    assert done.code == 125 and "--headers" in done.text
+
+
+def test_fields_that_changed_places_are_caught_by_the_live_context(cli, tiny, small, prefix):
+    header = prefix / "include/llama.h"
+    text = (
+        header.read_text()
+        .replace("ggml_type type_k;", "ggml_type swap;")
+        .replace("ggml_type type_v;", "ggml_type type_k;")
+    )
+    header.write_text(text.replace("ggml_type swap;", "ggml_type type_v;"))
+    done = cli("score", tiny, *small, "--engine", prefix, "-ctk", "f32")
+    assert done.code == 125 and "asked for f32/f16, but the engine reports f16/f32" in done.text
+
+
+def test_a_setting_that_the_engine_lacks(cli, tiny, small, prefix):
+    header = prefix / "include/llama.h"
+    header.write_text(header.read_text().replace("use_extra_bufts", "unheard_of"))
+    done = cli("score", tiny, *small, "--engine", prefix, "--no-repack")
+    assert done.code == 125 and "lacks the setting repack" in done.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses LD_LIBRARY_PATH")
+def test_libraries_of_two_builds_are_never_mixed(cli, tiny, small, prefix, faulty, monkeypatch):
+    monkeypatch.setenv(
+        "LD_LIBRARY_PATH", os.pathsep.join([str(faulty / "lib"), os.environ.get("LD_LIBRARY_PATH", "")])
+    )
+    assert cli("score", tiny, *small, "--engine", prefix).code == 0
+    for path in prefix.glob("lib/libggml-cpu*"):
+        path.unlink()
+    done = cli("score", tiny, *small, "--engine", prefix)
+    assert done.code == 125 and "is not part of the engine" in done.text
+
+
+def test_doctor_names_the_fix(cli, prefix, monkeypatch, tmp_path):
+    healthy = cli("doctor")
+    assert healthy.code == 0 and "llama-cpp-python 0.3.38" in healthy.out
+    (prefix / f"lib/libllama{SUFFIX}").rename(prefix / "lib/libllama.a")
+    static = cli("doctor", "--engine", prefix)
+    assert static.code == 125 and "-DBUILD_SHARED_LIBS=ON" in static.out
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert "Install gcc or clang" in cli("doctor").out
+
+
+def test_weights_left_on_the_cpu_are_not_taken_for_offload():
+    text = "offloaded 7/7 layers to GPU\n  CPU_Mapped model buffer size = 1\n"
+    with pytest.raises(PplregError, match="all weights on the CPU"):
+        log.confirm_load(text, Settings(), "metal")
+    assert log.confirm_load(text + "MTL0_Mapped model buffer size = 9\n", Settings(), "metal") == (7, 7)
+    with pytest.raises(PplregError, match="asked for 3, but the engine reports 7"):
+        log.confirm_load(text, Settings(gpu_layers=3), "metal")
+
+
+def test_backend_names():
+    names = [
+        "MTL",
+        "MTL0_Private",
+        "Metal_Mapped",
+        "CUDA1",
+        "CUDA0_Split",
+        "CUDA_Host",
+        "Vulkan0",
+        "CPU_REPACK",
+    ]
+    assert list(map(backend_of, names)) == ["metal"] * 3 + ["cuda"] * 2 + ["cpu", "vulkan", "cpu"]

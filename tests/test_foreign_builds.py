@@ -1,0 +1,102 @@
+"""Other versions of llama.cpp: PPLREG_TEST_ENGINES lists install prefixes that hold llama-perplexity."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from pplreg.files import shipped
+
+PREFIXES = [Path(name) for name in os.environ.get("PPLREG_TEST_ENGINES", "").split(os.pathsep) if name]
+GPU_SUITE = """
+[defaults]
+model = "generated://tiny"
+quantize = "F16"
+corpus = "sample"
+ctx_size = 32
+batch_size = 32
+chunks = 1
+threads = 1
+flash_attn = "off"
+parity = ["cpu"]
+requires = "gpu"
+
+[[case]]
+id = "full"
+
+[[case]]
+id = "partial"
+gpu_layers = 2
+op_offload = false
+"""
+
+
+@pytest.fixture(params=PREFIXES or [None], ids=lambda prefix: prefix and prefix.name)
+def foreign(request, monkeypatch):
+    if request.param is None:
+        pytest.skip("set PPLREG_TEST_ENGINES to install prefixes of llama.cpp")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # BLAS then adds up in one order
+    return request.param
+
+
+@pytest.fixture
+def vulkan(cli, monkeypatch):
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")  # a software device counts only when it is named
+    for prefix in PREFIXES:
+        if (
+            any(prefix.glob("lib/libggml-vulkan*"))
+            and cli("doctor", "--engine", prefix, "--backend", "vulkan").code == 0
+        ):
+            Path("gpu.toml").write_text(GPU_SUITE)
+            return ["--suite", "gpu.toml", "--engine", prefix, "--backend", "vulkan"]
+    pytest.skip("needs a Vulkan build in PPLREG_TEST_ENGINES, and a driver such as mesa-vulkan-drivers")
+
+
+@pytest.mark.parametrize("flags", [["-c", 128, "-b", 512], ["-c", 256, "-b", 96, "-ub", 64]])
+def test_score_is_that_builds_own_perplexity(cli, foreign, tiny, flags):
+    shared = [
+        str(word)
+        for word in ("-m", tiny, "-f", shipped("data") / "sample.txt", "--chunks", 5, "-t", 1, *flags)
+    ]
+    peer = subprocess.run(
+        [foreign / "bin/llama-perplexity", "-dev", "none", *shared], capture_output=True, text=True
+    )
+    expected = float(re.search(r"PPL = ([\d.]+)", peer.stdout + peer.stderr)[1])
+    # A random model's perplexity is in the thousands; this is 0.0001 at a perplexity of 100.
+    assert cli("score", *shared, "--engine", foreign).case()["ppl"] == pytest.approx(expected, rel=1e-6)
+
+
+def test_another_version_is_only_rounding_away(cli, suite, foreign):
+    done = cli("check", *suite, "--engine", foreign)
+    assert (done.code, set(done.verdicts.values())) == (0, {"equivalent"})
+
+
+def test_real_offload_agrees_with_the_cpu_and_a_fallback_is_flagged(cli, vulkan):
+    done = cli("refresh", *vulkan)
+    full, partial = (done.case(name)["provenance"]["run"] for name in ("full", "partial"))
+    assert done.code == 0 and [twin["twin"] for twin in done.case()["parity"]] == ["cpu"]
+    assert (full["layers_offloaded"], partial["layers_offloaded"], full["layers"]) == (3, 2, 3)
+    assert (
+        "ROPE" in full["ops"]["vulkan"]
+        and "ROPE" not in full["ops"]["cpu"]
+        and "ROPE" in partial["ops"]["cpu"]
+    )
+    assert set(cli("check", *vulkan, "--strict").verdicts.values()) == {"identical"}
+
+    (path,) = Path("baselines").rglob("partial.json")
+    stored = json.loads(path.read_text())
+    stored["provenance"]["run"]["ops"] = full["ops"]
+    path.write_text(json.dumps(stored))
+    flagged = cli("check", *vulkan, "-k", "partial")
+    assert flagged.code == 0 and "ROPE" in flagged.case()["fallbacks"] and "went untested" in flagged.out
+    assert cli("check", *vulkan, "-k", "partial", "--strict").code == 125
+
+
+def test_the_cpu_backend_of_a_gpu_build_uses_no_gpu(cli, vulkan, tiny, small):
+    done = cli("check", tiny, *small, "--engine", vulkan[3], "--backend", "cpu")
+    assert list(done.case()["provenance"]["run"]["ops"]) == ["cpu"] and done.json["platform"].startswith(
+        "cpu-"
+    )

@@ -1,0 +1,127 @@
+"""`variance` and `locate`, on the real engine with wrapped kernels."""
+
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import pplreg
+
+
+@pytest.fixture
+def hunt(cli, suite, faulty):
+    def run(command, fault, *arguments, case="whole"):
+        return cli(
+            command, *suite, *(["-k", case] if case else []), "--engine", faulty, *arguments, fault=fault
+        )
+
+    return run
+
+
+def test_a_clean_hunt_says_what_it_proves(hunt):
+    done = hunt("variance", None, "--runs", 60)
+    assert (
+        done.code == 0 and "0 of 60 passes differed, so the rate is under 4.9% at 95% confidence" in done.out
+    )
+
+
+def test_load_and_other_threads_compare_like_with_like(cli, suite):
+    done = cli("variance", *suite, "-k", "whole", "--runs", 8, "--load", "--vary-threads")
+    assert done.code == 0 and {outcome["threads"] for outcome in done.case()["reruns"]["outcomes"]} == {1, 2}
+    assert psutil.Process().children() == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "pattern"),
+    [
+        ("race", "race"),
+        ("rare", "race"),
+        ("first-pass", "first-pass"),
+        ("per-process", "per-process"),
+        ("leak", "state-leak"),
+    ],
+)
+def test_kinds_of_variance_are_told_apart(hunt, fault, pattern):
+    done = hunt("variance", fault, "--runs", 20 if fault != "rare" else 24)
+    reruns = done.case()["reruns"]
+    assert (done.code, done.case()["verdict"], reruns["pattern"]) == (1, "nondeterministic", pattern)
+    assert (reruns["first_chunk"], reruns["first_position"]) == (1, 35 if fault == "race" else 32)
+    kept = pplreg.load(re.search(r"kept in (.+)", done.out)[1])
+    assert any(outcome.trace for outcome in kept.cases[0].reruns.outcomes)
+
+
+def test_a_hung_child_is_killed_and_the_hunt_goes_on(hunt):
+    done = hunt("variance", "hang", "--runs", 8, "--timeout", 1.5)
+    assert (done.code, done.case()["verdict"]) == (1, "hung") and "4 of 8 passes hung (50%)" in done.out
+
+
+def test_a_case_can_allow_some_variance(hunt):
+    text = Path("suite.toml").read_text()
+    for allowed, code in ((1.0, 0), (1e-6, 1)):
+        Path("suite.toml").write_text(
+            text.replace("threads = 1", f"threads = 1\ntolerance.variance = {allowed}")
+        )
+        assert hunt("variance", "race", "--runs", 3).code == code
+
+
+def test_a_harmless_early_change_does_not_take_the_blame(hunt):
+    done = hunt("locate", "rounding,scale", case=None)
+    (culprit,) = done.json["culprits"]
+    assert (done.code, culprit["op"], culprit["layer"], culprit["backend"]) == (1, "SWIGLU", 1, "cpu")
+    assert "scaling by 1.0200" in done.out and "only by rounding: ROPE" in done.out
+
+
+def test_locate_works_token_by_token(hunt):
+    done = hunt("locate", "late-decode", case=None)
+    assert list(done.verdicts) == ["decode"] and done.json["culprits"][0]["op"] == "ROPE"
+
+
+def test_a_race_is_placed_by_row_and_column(hunt):
+    (culprit,) = hunt("locate", "race").json["culprits"]
+    assert (culprit["op"], culprit["layer"], culprit["rows"]) == ("SWIGLU", 1, [3, 3])
+    assert 16 <= culprit["columns"][0] < culprit["columns"][1] <= 31
+
+
+@pytest.mark.parametrize(("fault", "verdict"), [("nan", "nonfinite"), ("crash", "crashed"), ("hang", "hung")])
+def test_the_node_behind_a_nan_or_a_death(hunt, fault, verdict):
+    done = hunt("locate", fault, "--timeout", 2)
+    assert (done.code, done.case()["verdict"]) == (1, verdict)
+    assert [(culprit["op"], culprit["layer"]) for culprit in done.json["culprits"]] == [("SWIGLU", 1)]
+
+
+@pytest.mark.parametrize("fault", ["fused-bias", "fused-jitter"])
+def test_a_fault_that_watching_hides_is_narrowed_down(hunt, fault):
+    done = hunt("locate", fault)
+    assert [culprit["op"] for culprit in done.json["culprits"]] == ["RMS_NORM", "MUL"]
+    assert "vanishes when every node is watched" in done.out
+    assert "the fault goes away with GGML_CPU_DISABLE_FUSION=1\n" in done.out
+
+
+def test_nothing_is_blamed_on_a_sound_engine(hunt):
+    done = hunt("locate", "rounding", "--budget", 2)
+    assert (done.code, done.json["culprits"]) == (0, []) and "nothing varied" in done.out
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_no_child_outlives_its_parent(cli, suite, faulty, monkeypatch, stop):
+    monkeypatch.setenv("FAULT", "hang")
+    command = [sys.executable, "-m", "pplreg", "check", *suite, "--engine", faulty]
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as parent:
+        assert "whole" in parent.stderr.readline()
+        time.sleep(2)
+        children = psutil.Process(parent.pid).children()
+        parent.send_signal(stop)
+        assert "Traceback" not in parent.communicate(timeout=30)[1]
+    alive = psutil.wait_procs(children, timeout=10)[1]
+    assert children and [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    assert parent.returncode == (130 if stop == signal.SIGINT else -stop)

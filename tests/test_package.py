@@ -1,0 +1,110 @@
+"""The API, `init`, the wheel, and the promise that stored files keep opening."""
+
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import pplreg
+from pplreg.baseline import SIZE_BUDGET, BaselineStore
+from pplreg.files import shipped
+from pplreg.records import Identity
+from pplreg.suite import load_suite
+
+SAMPLES = Path(__file__).with_name("formats")
+SHIPPED = sorted(shipped("baselines").glob("*/*"))
+
+
+def test_the_api_gives_what_the_command_line_does(cli, suite):
+    printed = cli("check", *suite, "-k", "whole").case()
+    result = pplreg.check("suite.toml", select="whole", backend="cpu")
+    assert (result.exit_code, result.cases[0].verdict, result.cases[0].ppl) == (
+        0,
+        "identical",
+        printed["ppl"],
+    )
+    assert list(pplreg.frame(result, "chunks")["ppl"]) == [chunk["ppl"] for chunk in printed["chunks"]]
+    with pytest.raises(pplreg.UsageError, match="did you mean 'strict'"):
+        pplreg.check("suite.toml", stict=True)
+
+
+def test_init_starts_a_suite_that_runs(cli, tiny):
+    Path("mod\u00e8les x").mkdir()
+    Path("mod\u00e8les x/My Model.gguf").write_bytes(tiny.read_bytes())
+    assert cli("init", "mod\u00e8les x/My Model.gguf", "--quantize", "q8_0", "-o", "ci/suite.toml").code == 0
+    assert cli("init", tiny, "-o", "ci/suite.toml").code == 2
+    options = ["--suite", "ci/suite.toml", "-f", "sample", "-t", 1]
+    assert cli("refresh", *options).code == 0
+    assert cli("check", *options).verdicts == dict.fromkeys(
+        ["my-model", "my-model-step1", "my-model-step4"], "identical"
+    )
+
+
+@pytest.mark.parametrize(
+    "module", ["pplreg.cli.main", "pplreg.engine.child.session", "pplreg.workflows.check"]
+)
+def test_heavy_imports_stay_out_of_start_up(module):
+    code = f"import sys, {module}; print(*sys.modules)"
+    loaded = set(
+        subprocess.run(
+            [sys.executable, "-c", code], capture_output=True, text=True, check=True
+        ).stdout.split()
+    )
+    heavy = {"pandas", "datasets", "gguf", "huggingface_hub", "llama_cpp", "jinja2"}
+    assert not loaded & (heavy if "workflows" in module else heavy | {"pydantic", "rich"})
+
+
+def test_the_wheel_holds_all_that_a_run_needs(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
+        cwd=SAMPLES.parents[1],
+        check=True,
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path)
+    command = [
+        sys.executable,
+        "-m",
+        "pplreg",
+        "check",
+        "-k",
+        "moe-f16",
+        "-f",
+        "sample",
+        "--backend",
+        "cpu",
+        "--html",
+        "r.html",
+    ]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    doctor = subprocess.run([*command[:3], "doctor"], cwd=tmp_path, capture_output=True, text=True)
+    assert str(tmp_path / "pplreg/baselines") in doctor.stdout
+
+
+@pytest.mark.parametrize("folder", SHIPPED, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
+def test_shipped_baselines_cover_the_full_suite_within_their_budget(folder):
+    store, platform = BaselineStore(shipped("baselines")), folder.parent.name
+    runnable = {None} if platform.startswith("cpu") else {None, "gpu", platform.partition("-")[0]}
+    cases = [case for case in load_suite("full").cases if case.requires in runnable]
+    for case in cases:
+        assert store.load(platform, folder.name, case.id).identity.settings == Identity.settings_of(
+            case.settings
+        )
+    assert len(list(folder.iterdir())) == 2 * len(cases)
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= SIZE_BUDGET
+
+
+def test_format_1_still_opens_whole(cli):
+    folder = SAMPLES / "1"
+    store = BaselineStore(folder / "baselines")
+    baseline = store.load(store.platforms("sample")[0], "sample", "decode")
+    assert baseline.trace.nll.shape == (2, 15) and baseline.floor.scatter > 0
+    assert [case.id for case in load_suite(folder / "suite.toml").cases] == ["whole", "decode"]
+    results = sorted(folder.glob("*.json"))
+    assert len(results) == 6
+    for path in results:
+        assert pplreg.load(path).to_json() == path.read_text(encoding="utf-8")
+        assert cli("report", path, "--html", "page.html", "--markdown", "page.md").code in (0, 1)

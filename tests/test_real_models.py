@@ -1,0 +1,36 @@
+"""These download SmolLM2-135M and distilgpt2, so they run only with `-m real_models`."""
+
+import pytest
+
+import pplreg
+from pplreg.inputs.corpus import load_corpus
+from pplreg.suite import load_suite
+from pplreg.workflows.lab import Lab
+from pplreg.workflows.options import Options
+
+pytestmark = pytest.mark.real_models
+
+# Hugging Face transformers in float32, on the first four chunks of wiki.test.raw.
+TRANSFORMERS = {
+    "smollm2-f16": [10.1419, 23.2189, 15.1638, 16.3938],
+    "distilgpt2-f16": [24.8480, 54.4926, 42.7552, 37.0620],
+}
+
+
+@pytest.fixture(params=TRANSFORMERS)
+def case(request):
+    return load_suite("default").select([request.param])[0]
+
+
+def test_float32_matches_transformers(case, wikitext):
+    result = pplreg.score(case.model, wikitext, quantize="F32", chunks=4, backend="cpu")
+    assert [chunk.ppl for chunk in result.cases[0].chunks] == pytest.approx(TRANSFORMERS[case.id], rel=5e-4)
+
+
+def test_the_sample_is_long_enough_and_its_prefixes_tokenize_alike(case):
+    with Lab(Options(backend="cpu")) as lab:
+        model, text = lab.models.get(case.model, None).path, load_corpus("sample").text
+        whole = lab.engine.tokenize(model, text, None)
+        assert len(whole) > 8192
+        for needed in (160, 1024, 2048):
+            assert (lab.engine.tokenize(model, text, needed) == whole[:needed]).all()
