@@ -132,7 +132,7 @@ def locate(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """pplreg's own tests. `-- -m real_models` runs those that download models."""
     install(session, "test")
-    session.run("pytest", *session.posargs)
+    session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", *session.posargs)
 
 
 @nox.session

@@ -45,7 +45,7 @@ void ggml_compute_forward_glu(const void *params, struct ggml_tensor *node) {
         for (int64_t i = 0; i < size; i++) scale(node, i, i + 1, ((int *)node->data)[i] & 1 ? 1.5f : 0.5f);
     }
     if (on("race")) scale(node, 3 * width + 16, 3 * width + 32, 1.1f + uniform());
-    if (on("rare") && calls == 3) scale(node, 0, width, 1.1f + uniform());
+    if (on("rare") && calls == 2) scale(node, 0, width, 1.1f + uniform());
     if (on("first-pass") && calls == 1) scale(node, 0, width, 1.1f);
     if (on("per-process")) scale(node, 0, width, 1.1f + getpid() % 1000 / 1000.0f);
     if (on("leak")) {

@@ -47,7 +47,7 @@ def test_load_and_other_threads_compare_like_with_like(cli, suite):
     ],
 )
 def test_kinds_of_variance_are_told_apart(hunt, fault, pattern):
-    done = hunt("variance", fault, "--runs", 20 if fault != "rare" else 24)
+    done = hunt("variance", fault, "--runs", 20)
     reruns = done.case()["reruns"]
     assert (done.code, done.case()["verdict"], reruns["pattern"]) == (1, "nondeterministic", pattern)
     assert (reruns["first_chunk"], reruns["first_position"]) == (1, 35 if fault == "race" else 32)

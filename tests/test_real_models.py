@@ -27,10 +27,18 @@ def test_float32_matches_transformers(case, wikitext):
     assert [chunk.ppl for chunk in result.cases[0].chunks] == pytest.approx(TRANSFORMERS[case.id], rel=5e-4)
 
 
-def test_the_sample_is_long_enough_and_its_prefixes_tokenize_alike(case):
+def test_the_sample_fills_the_longest_context(case):
     with Lab(Options(backend="cpu")) as lab:
-        model, text = lab.models.get(case.model, None).path, load_corpus("sample").text
-        whole = lab.engine.tokenize(model, text, None)
-        assert len(whole) > 8192
-        for needed in (160, 1024, 2048):
-            assert (lab.engine.tokenize(model, text, needed) == whole[:needed]).all()
+        assert (
+            len(lab.engine.tokenize(lab.models.get(case.model, None).path, load_corpus("sample").text, None))
+            > 8192
+        )
+
+
+def test_windows_tokenize_as_the_whole_of_wikitext_does(case, wikitext):
+    from llama_cpp import Llama
+
+    with Lab(Options(backend="cpu")) as lab:
+        model, text = lab.models.get(case.model, None).path, load_corpus("wikitext-2").text
+        whole = Llama(str(model), vocab_only=True, verbose=False).tokenize(text.encode(), special=False)
+        assert lab.engine.tokenize(model, text, None).tolist() == whole

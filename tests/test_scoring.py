@@ -1,19 +1,18 @@
 import ctypes
 import math
 import re
+import zlib
 
 import numpy as np
 import pytest
 
 import pplreg
 from pplreg.engine import native
+from pplreg.engine.child import tokenizing
 from pplreg.engine.child.library import load_reducer
 from pplreg.engine.child.scoring import BatchFigures
-from pplreg.files import shipped
 from pplreg.inputs.generated import Recipe, generate
 from pplreg.inputs.identity import model_facts
-from pplreg.workflows.lab import Lab
-from pplreg.workflows.options import Options
 
 
 def reduce(logits, targets, vectorized=True):
@@ -131,9 +130,15 @@ def test_a_split_model_is_the_same_model(cli, tiny, small, tmp_path):
     assert done.code == 125 and parts[2].name in done.text
 
 
-def test_a_prefix_tokenizes_as_the_whole_text_does(tiny):
-    text = (shipped("data") / "sample.txt").read_text(encoding="utf-8")
-    with Lab(Options(backend="cpu")) as lab:
-        whole = lab.engine.tokenize(tiny, text, None)
-        for needed in (1, 700, 5000, 10**6):
-            np.testing.assert_array_equal(lab.engine.tokenize(tiny, text, needed), whole[:needed])
+def words(text):
+    return np.array([1, *(zlib.crc32(word.encode()) >> 1 for word in re.findall(r" ?\w{1,4}|\W", text))])
+
+
+@pytest.mark.parametrize("needed", [1, 9000, None])
+@pytest.mark.parametrize("repeats", [False, True])
+def test_windows_tokenize_as_the_whole_text_does(needed, repeats):
+    letters = np.random.default_rng(0).choice(list("abcdefg \n\u00e9"), 300_000)
+    text, lengths = "".join(letters[:100]) * 3000 if repeats else "".join(letters), []
+    tokens = tokenizing.tokenize(lambda part: lengths.append(len(part)) or words(part), text, needed)
+    np.testing.assert_array_equal(tokens, words(text)[:needed])
+    assert max(lengths) == (len(text) if repeats else tokenizing.WINDOW)

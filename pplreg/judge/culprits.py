@@ -9,7 +9,8 @@ from pplreg.result import Culprit, OpError
 # Relative error that correct kernels show, given the same inputs.
 _SINGLE_PRECISION = 2e-5
 _HALF_PRECISION = 2e-3
-_EIGHT_BITS = 2e-2  # backends that quantize activations, in blocks of their own choosing
+_EIGHT_BITS = 5e-2  # backends quantize activations in blocks of their own choosing, outliers and all
+_LARGEST_GAIN = 5e-3
 _MAY_ROUND_TO_HALF = ("MUL_MAT", "FLASH_ATTN", "GELU", "GEGLU", "SET_ROWS", "CPY", "DUP", "SSM_SCAN")
 _ROPE_ANGLES = 3e-4  # a single-precision angle of thousands of radians
 _WORST_ROW, _GAIN = 10, 0.25  # as multiples of the allowance for the whole tensor
@@ -31,7 +32,8 @@ def span_allowance(nodes: Sequence[Node], same_backend: bool) -> float:
 
 def times_rounding(error: NodeError, allowed: float) -> float:
     """Over 1, rounding does not explain it. Rounding scatters, so a plain scaling shows much sooner."""
-    return max(error.overall, error.worst_row / _WORST_ROW, abs(error.gain) / _GAIN) / allowed
+    scatter = max(error.overall, error.worst_row / _WORST_ROW) / allowed
+    return max(scatter, abs(error.gain) / min(_GAIN * allowed, _LARGEST_GAIN))
 
 
 def culprit(node: Node, finding: str, error: NodeError | None = None) -> Culprit:

@@ -17,7 +17,6 @@ from pplreg.trace import Array
 
 _ALL_LAYERS = 9999  # older engines do not read -1 as "all"
 _CONTEXT_PADDING = 256
-_TOKEN_MARGIN = 256
 _OUT_OF_ROOM = (1, -2)
 
 
@@ -68,7 +67,7 @@ class Model:
     def close(self) -> None:
         self.library.api.pr_free_model(self.handle)
 
-    def _tokenize(self, text: str) -> Array:
+    def tokenize(self, text: str) -> Array:
         data = text.encode()
         tokens = np.empty(len(data) + 16, np.int32)
         count = self.library.api.pr_tokenize(self.handle, data, len(data), tokens.ctypes.data, tokens.size)
@@ -76,17 +75,6 @@ class Model:
             tokens = np.empty(-count, np.int32)
             count = self.library.api.pr_tokenize(self.handle, data, len(data), tokens.ctypes.data, -count)
         return tokens[:count].copy()
-
-    def tokenize(self, text: str, needed: int | None) -> Array:
-        """The first tokens of the whole text. A cut counts as harmless once two cuts agree far before it."""
-        if needed is not None:
-            previous, length = np.empty(0, np.int32), 4 * (needed + _TOKEN_MARGIN)
-            while 3 * length < len(text):
-                tokens = self._tokenize(text[:length])
-                if previous.size >= needed + _TOKEN_MARGIN and (previous[:needed] == tokens[:needed]).all():
-                    return tokens[:needed]
-                previous, length = tokens, length * 3 // 2
-        return self._tokenize(text)[:needed]
 
     def spell(self, tokens: Sequence[int]) -> str:
         buffer = c.create_string_buffer(1024)

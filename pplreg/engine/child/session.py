@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pplreg.engine.child import log
+from pplreg.engine.child import log, tokenizing
 from pplreg.engine.child.divergence import LogitExchange
 from pplreg.engine.child.library import Library
 from pplreg.engine.child.model import Context, Model
@@ -79,7 +79,7 @@ class Session:
         return self._vocabulary[1]
 
     def tokenize(self, path: Path, text: str, needed: int | None) -> Array:
-        return self._vocabulary_of(path).tokenize(text, needed)
+        return tokenizing.tokenize(self._vocabulary_of(path).tokenize, text, needed)
 
     def spell(self, path: Path, runs: Sequence[Sequence[int]]) -> list[str]:
         return [self._vocabulary_of(path).spell(run) for run in runs]

@@ -19,6 +19,7 @@ from pplreg.workflows.locate.probe import Budget, Probe
 from pplreg.workflows.locate.switches import try_switches
 
 DEFAULT_BUDGET = 90.0
+_CLEAR_ERROR = 5  # times what rounding explains
 _ERRATIC = (Verdict.NONDETERMINISTIC, Verdict.HUNG, Verdict.CRASHED)
 
 
@@ -55,6 +56,15 @@ def _overrule(case: CaseResult, verdict: Verdict, evidence: str) -> None:
         case.verdict = verdict
 
 
+def _drop_marginal(result: Result) -> None:
+    """How far two backends round apart depends on the model, so it takes a clear error to overrule a pass."""
+    marginal = [found for found in result.culprits if (found.times_rounding or _CLEAR_ERROR) < _CLEAR_ERROR]
+    result.culprits = [found for found in result.culprits if found not in marginal]
+    result.notes += [
+        f"{found.op} {found.tensor} rounds more than is usual, by {found.error:.1g}" for found in marginal
+    ]
+
+
 def _search(lab: Lab, probe: Probe, case: CaseResult, result: Result, budget: Budget) -> None:
     sighting = probe.watch_everything()[1]
     if sighting.nonfinite:
@@ -68,6 +78,8 @@ def _search(lab: Lab, probe: Probe, case: CaseResult, result: Result, budget: Bu
     if reference and case.verdict not in _ERRATIC:
         lab.progress.step(f"giving each op the inputs that it has on {reference[1]}")
         OwnErrors(probe, *reference, result).search(sighting.nodes, budget)
+        if case.exit_code != 1 and reference[0].job.backend != probe.job.backend:
+            _drop_marginal(result)
         if result.culprits:
             if case.exit_code != 1:
                 _overrule(

@@ -1,0 +1,52 @@
+"""Tokenizes a text in overlapping windows: only as much as is needed, on several threads, in flat memory."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from pplreg.trace import Array
+
+WINDOW, OVERLAP = 1 << 15, 1 << 12  # characters
+_EDGE = 128  # tokens at the end of a window, which its cut may have changed
+_ANCHOR = 128  # tokens before those, which the next window must repeat
+_THREADS = 4
+
+Tokenizer = Callable[[str], Array]
+
+
+def _windows(tokenizer: Tokenizer, text: str) -> Iterator[Array]:
+    starts = range(0, max(len(text) - OVERLAP, 1), WINDOW - OVERLAP)
+    yield tokenizer(text[:WINDOW])
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for at in range(1, len(starts), _THREADS):
+            yield from pool.map(
+                tokenizer, [text[start : start + WINDOW] for start in starts[at : at + _THREADS]]
+            )
+
+
+def _after(anchor: Array, tokens: Array) -> Array | None:
+    """What follows the anchor, if that occurs exactly once."""
+    places = [
+        at
+        for at in np.flatnonzero(tokens == anchor[0])
+        if np.array_equal(tokens[at : at + anchor.size], anchor)
+    ]
+    return tokens[places[0] + anchor.size :] if len(places) == 1 else None
+
+
+def tokenize(tokenizer: Tokenizer, text: str, needed: int | None) -> Array:
+    """The first tokens that the whole text gives. Windows are joined only where two of them agree."""
+    windows = _windows(tokenizer, text)
+    settled: list[Array] = []
+    count, rest = 0, next(windows)
+    for window in windows:
+        kept = rest[:-_EDGE]
+        following = _after(kept[-_ANCHOR:], window) if kept.size >= _ANCHOR else None
+        if following is None:  # a text that repeats itself, or a tokenizer that looks far ahead
+            return tokenizer(text)[:needed]
+        settled.append(kept)
+        count, rest = count + kept.size, following
+        if needed is not None and count >= needed:
+            break
+    return np.concatenate([*settled, rest])[:needed]
