@@ -1,5 +1,6 @@
 """Where things are kept, and writes that a kill or a full disk cannot leave half done."""
 
+import io
 import json
 import os
 import shutil
@@ -83,6 +84,7 @@ def write_together(contents: dict[Path, bytes]) -> None:
             if path.is_char_device() or path.is_fifo():  # a rename would replace /dev/stdout itself
                 path.write_bytes(data)
                 continue
+            path = path.resolve() if path.is_symlink() else path
             staged[path] = path.with_name(f".{path.name}.{os.getpid()}.partial")
             with staged[path].open("wb") as file:
                 file.write(data)
@@ -100,7 +102,7 @@ def write_together(contents: dict[Path, bytes]) -> None:
 
 
 def read_text(path: Path, what: str, limit: int, error: type[PplregError] = PplregError) -> str:
-    """Read UTF-8 as editors save it: a byte-order mark is dropped and CRLF becomes LF."""
+    """Read UTF-8 as editors save it: a byte-order mark is dropped and every line ends in LF."""
     try:
         with path.open("rb") as file:
             data = b"" if path.stat().st_size > limit else file.read(limit + 1)
@@ -113,4 +115,4 @@ def read_text(path: Path, what: str, limit: int, error: type[PplregError] = Pplr
         raise error(f"{what} {path} is not UTF-8 (see byte {problem.start}). Save it as UTF-8.") from problem
     if "\0" in text:
         raise error(f"{what} {path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8.")
-    return text.replace("\r\n", "\n")
+    return io.StringIO(text, newline=None).read()

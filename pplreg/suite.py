@@ -142,6 +142,8 @@ def _expand(entry: Table, where: str) -> Iterator[Table]:
 def _anchored(values: Table, aliases: Table, folder: Path) -> Table:
     """Replace a model's alias, and read paths from the suite's folder."""
     values = dict(values)
+    if empty := next((key for key, value in values.items() if value == ""), None):
+        raise UsageError(f"the case {values.get('id')!r} has an empty {empty}. Give it a value, or drop it.")
     if isinstance(name := values.get("model"), str):
         name = str(aliases.get(name, name))
         values["model"] = str(folder / Path(name).expanduser()) if models.is_local(name) else name
@@ -157,7 +159,9 @@ def _parse(path: Path) -> Table:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
     if document.get("format", FORMAT) != FORMAT:
-        raise UsageError(f"{path} has format {document['format']!r}, not {FORMAT}. Upgrade pplreg.")
+        raise UsageError(
+            f"{path} has format {document['format']!r}. Upgrade pplreg, or write format = {FORMAT}"
+        )
     _refuse_unknown(document, {"format", "include", "models", "defaults", "case"}, str(path))
     return document
 

@@ -3,17 +3,32 @@
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 
 from pplreg.cli.parser import make_parser
 from pplreg.errors import PplregError
 
 _INTERRUPTED = 130
+_UNWIND_SECONDS = 1.5
 
 
 def _fail(message: str, code: int) -> int:
     print(f"pplreg: {message}", file=sys.stderr)
     return code
+
+
+def _interrupt(*_: object) -> None:
+    """Unwind, but do not wait for a library's download threads. Every write is atomic, so leaving is safe."""
+
+    def leave() -> None:
+        os.write(2, b"\x1b[?25h" if sys.stderr.isatty() else b"")  # the status line hid the cursor
+        os._exit(_INTERRUPTED)
+
+    deadline = threading.Timer(_UNWIND_SECONDS, leave)
+    deadline.daemon = True
+    deadline.start()
+    raise KeyboardInterrupt
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -30,7 +45,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if parsed.command is None:
         parser.print_help(sys.stderr)
         return 2
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, _interrupt)
     try:
         from pplreg.cli.commands import run
 

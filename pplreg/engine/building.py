@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,6 +22,8 @@ _INHERITED = re.compile(
 )
 _EXTRAS = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
 _FORCED = ["-DBUILD_SHARED_LIBS=ON", "-DLLAMA_CURL=OFF", *(f"-DLLAMA_BUILD_{x}=OFF" for x in _EXTRAS)]
+# Ends the whole build once its standard input closes, as it does however this process stops.
+_DIE_WITH_PARENT = 'exec 3<&0; (read _ <&3; kill 0) & "$@" </dev/null'
 Say = Callable[[str], None]
 
 
@@ -47,14 +48,11 @@ def cmake_options(own_build: Path | None) -> list[str]:
 
 def _run(command: list[str], log: Path, source: Path) -> None:
     with log.open("w") as output:
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-        )
-        try:
+        guarded = ["sh", "-c", _DIE_WITH_PARENT, "sh", *command]
+        with subprocess.Popen(
+            guarded, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+        ) as process:
             failed = process.wait()
-        except BaseException:
-            os.killpg(process.pid, signal.SIGTERM)
-            raise
     if failed:
         lines = log.read_text(errors="replace").splitlines()
         errors = [line for line in lines if re.search(r"\berror\b", line, re.IGNORECASE)] or lines[-5:]

@@ -8,15 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from pplreg.engine import native
+from pplreg.engine.contents import Contents
 from pplreg.engine.discovery import Build
 from pplreg.engine.machine import default_threads, platform_name
 from pplreg.engine.protocol import Device, Inventory, Job, Nudge, RunInfo, Usage
 from pplreg.engine.supervisor import Child, EngineDied
 from pplreg.errors import PplregError
-from pplreg.files import key_of
 from pplreg.settings import Settings
 from pplreg.trace import Array, Trace, TraceBuilder
 
@@ -27,18 +25,6 @@ _HIDE_GPUS = {
     "GGML_DISABLE_VULKAN": "1",
 }
 _BUILD_FLAGS = {"cuda": "GGML_CUDA", "metal": "GGML_METAL", "vulkan": "GGML_VULKAN", "rocm": "GGML_HIP"}
-_RUNTIME_VARIABLES = (
-    "GGML_",
-    "LLAMA_",
-    "CUDA_",
-    "CUBLAS_",
-    "NVIDIA_TF32",
-    "HIP_",
-    "OMP_",
-    "MKL_",
-    "OPENBLAS_",
-)
-_SWITCH = re.compile(r"(GGML|LLAMA)_\w*(DISABLE\w*|SERIALIZE_SUBMISSIONS)")
 
 
 @dataclass(frozen=True)
@@ -78,6 +64,7 @@ def collect(
 class Engine:
     def __init__(self, build: Build, backend: str, timeout: float) -> None:
         self.build, self.timeout, self._asked = build, timeout, backend
+        self.contents = Contents(build)
         self._launch = native.prepare(build)
         self._children: dict[str, tuple[object, Child]] = {}
 
@@ -158,32 +145,6 @@ class Engine:
 
     def platform_of(self, backend: str) -> str:
         return platform_name(self.inventory, backend)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A hash of the content of the libraries."""
-        return key_of([xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in self.build.all_libraries()])
-
-    @cached_property
-    def _names_in_libraries(self) -> set[str]:
-        """Every string that could be the name of an environment variable."""
-        pattern = re.compile(rb"\0([A-Z][A-Z0-9_]{4,63})(?=\0)")
-        return {n.decode() for path in self.build.all_libraries() for n in pattern.findall(path.read_bytes())}
-
-    def environment(self) -> dict[str, str]:
-        """The variables that this engine or its runtimes could read."""
-        return {
-            name: value
-            for name, value in os.environ.items()
-            if name.startswith(_RUNTIME_VARIABLES) or name in self._names_in_libraries
-        }
-
-    def switches(self) -> list[str]:
-        """The engine's own variables that turn an optimization of this backend off."""
-        own = {"vulkan": "VK", "rocm": "CUDA"}.get(self.backend, self.backend.upper())
-        prefixes = (f"GGML_{own}_", "LLAMA_")
-        names = [n for n in self._names_in_libraries if _SWITCH.fullmatch(n) and n.startswith(prefixes)]
-        return sorted(names, key=lambda name: (not re.search("FUSION|GRAPH|CONCURR|ASYNC", name), name))
 
     def job(self, model: Path, settings: Settings, env: dict[str, str], backend: str | None = None) -> Job:
         settings = replace(settings, threads=settings.threads or default_threads())

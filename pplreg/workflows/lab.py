@@ -58,7 +58,7 @@ def engine_info(engine: Engine) -> EngineInfo:
         version=build.version,
         commit=build.commit,
         dirty=build.dirty,
-        libraries=engine.fingerprint,
+        libraries=engine.contents.fingerprint,
         cpu_features=list(engine.inventory.cpu_features),
     )
 

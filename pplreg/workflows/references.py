@@ -122,7 +122,9 @@ def second_engine(lab: Lab) -> Finder:
         try:
             theirs = lab.prepare(subject.case, engine)
             case = [theirs.identity.model_dump(), theirs.job.settings, subject.case.tolerance]
-            key = key_of(FORMAT, engine.fingerprint, engine.platform, engine.environment(), case)
+            key = key_of(
+                FORMAT, engine.contents.fingerprint, engine.platform, engine.contents.environment(), case
+            )
             path = cache_dir("references") / f"{key}.json"
             try:
                 result = CaseResult.model_validate_json(path.read_bytes())

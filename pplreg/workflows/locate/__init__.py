@@ -42,7 +42,7 @@ def _reference(lab: Lab, subject: Subject, batch: range) -> tuple[Probe, str] | 
     engine: Engine | None = lab.against
     if engine is None and subject.job.backend != "cpu":
         return Probe(lab, lab.engine, replace(subject.job, backend="cpu"), subject, batch), "the CPU"
-    if engine is None and lab.bundled.fingerprint != lab.engine.fingerprint:
+    if engine is None and lab.bundled.contents.fingerprint != lab.engine.contents.fingerprint:
         engine = lab.bundled
     if engine is None:
         return None

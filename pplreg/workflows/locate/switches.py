@@ -52,9 +52,12 @@ def try_switches(
 ) -> list[str]:
     shows = _symptom(case, probe, reference, patience)
     if shows is None:
-        return []
+        return [
+            "the engine's switches were not tried: "
+            "the fault does not show reliably enough in unwatched passes"
+        ]
     outcomes: dict[str, list[str]] = {}
-    for name in probe.engine.switches():
+    for name in probe.engine.contents.switches(probe.job.backend):
         if budget.spent:
             outcome = "not tried before the budget ended:"
         else:
