@@ -51,8 +51,9 @@ class Trace:
     @property
     def ppl_error(self) -> float:
         """llama-perplexity's uncertainty, which takes tokens as independent."""
-        with np.errstate(invalid="ignore"):
-            return self.ppl * float(self.nll.std(dtype=np.float64)) / math.sqrt(max(self.nll.size - 1, 1))
+        mean = float(self.nll.mean(dtype=np.float64))
+        mean_square = float(np.einsum("ij,ij->", self.nll, self.nll, dtype=np.float64)) / self.nll.size
+        return self.ppl * math.sqrt(abs(mean_square - mean * mean) / max(self.nll.size - 1, 1))
 
     @property
     def chunk_ppl(self) -> list[float]:

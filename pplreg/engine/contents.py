@@ -3,6 +3,7 @@
 import os
 import re
 from functools import cached_property
+from pathlib import Path
 
 import xxhash
 
@@ -25,13 +26,21 @@ _SWITCH = re.compile(r"(GGML|LLAMA)_\w*(DISABLE\w*|SERIALIZE_SUBMISSIONS)")
 _LIKELIEST_SWITCHES = re.compile("FUSION|GRAPH|CONCURR|ASYNC")
 
 
+def _digest(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):  # a GPU library can run to a gigabyte
+            digest.update(block)
+    return digest.hexdigest()
+
+
 class Contents:
     def __init__(self, build: Build) -> None:
         self._paths = build.all_libraries()
 
     @cached_property
     def fingerprint(self) -> str:
-        return key_of([xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in self._paths])
+        return key_of([_digest(path) for path in self._paths])
 
     @cached_property
     def _names(self) -> set[str]:

@@ -45,7 +45,7 @@ class Subject:
         return Identity(
             weights=self.model.facts.weights,
             quantized_from=self.model.quantized_from,
-            tokens=xxhash.xxh3_64_hexdigest(self.tokens.tobytes()),
+            tokens=xxhash.xxh3_64_hexdigest(self.tokens.data),
             settings=Identity.settings_of(replace(self.case.settings, chunks=len(self.tokens))),
             env=self.case.env,
         )
