@@ -13,6 +13,7 @@ import tomllib
 from pathlib import Path
 
 import nox
+from nox.command import CommandFailed
 from platformdirs import user_cache_path
 
 nox.options.sessions = ["perplexity"]
@@ -79,7 +80,13 @@ def engine_wheel(session: nox.Session) -> Path:
                 "--no-binary=llama-cpp-python",
                 f"--wheel-dir={scratch}/wheel",
             ]
-            session.run("python", "-m", "pip", "wheel", *flags, ENGINE, env=env, silent=True)
+            try:
+                session.run("python", "-m", "pip", "wheel", *flags, ENGINE, env=env, silent=True)
+            except CommandFailed:
+                session.warn(
+                    f"llama.cpp did not compile for {backend}. Check its toolkit, or pass -- --backend cpu"
+                )
+                raise SystemExit(125) from None
             if not (wheels / key).exists():
                 Path(scratch, "wheel").rename(wheels / key)
     return next((wheels / key).glob("*.whl"))

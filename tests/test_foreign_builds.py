@@ -11,6 +11,7 @@ import pytest
 from pplreg.files import shipped
 
 PREFIXES = [Path(name) for name in os.environ.get("PPLREG_TEST_ENGINES", "").split(os.pathsep) if name]
+LARGE_BATCH = ["-f", "sample", "-c", 128, "-b", 128, "-t", 1, "--chunks", 1, "-fa", "on"]  # reaches BLAS
 GPU_SUITE = """
 [defaults]
 model = "generated://tiny"
@@ -100,3 +101,21 @@ def test_the_cpu_backend_of_a_gpu_build_uses_no_gpu(cli, vulkan, tiny, small):
     assert list(done.case()["provenance"]["run"]["ops"]) == ["cpu"] and done.json["platform"].startswith(
         "cpu-"
     )
+
+
+def test_locate_blames_no_op_of_another_version(cli, foreign):
+    done = cli(
+        "locate",
+        "generated://tiny",
+        "--quantize",
+        "Q4_0",
+        *LARGE_BATCH,
+        "--engine",
+        foreign,
+        "--against",
+        "bundled",
+        "--budget",
+        0.1,
+    )
+    assert (done.code, done.json["culprits"]) == (0, [])
+    assert {"MUL_MAT", "FLASH_ATTN_EXT"} <= {error["op"] for error in done.json["op_errors"]}

@@ -84,6 +84,7 @@ class Node:
     input_types: tuple[str, ...]
     shape: tuple[int, ...]
     backend: str
+    masks: bool  # its output is a mask, or has one added
     reads_previous: bool  # it takes the output of the op just before, so the two could be fused
 
 

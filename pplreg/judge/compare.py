@@ -1,7 +1,7 @@
 """Judges a trace against a reference: a change must be both significant and large to fail."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 
 import numpy as np
@@ -151,8 +151,13 @@ def worst_chunks(change: Differences) -> str:
     return "worst chunks: " + ", ".join(f"{at + 1} ({percent(change.nll[at].mean())})" for at in order)
 
 
-def compare(reference: Trace, trace: Trace, floor: NoiseFloor, policy: Policy) -> Comparison:
+def compare(
+    reference: Trace, trace: Trace, floor: NoiseFloor, policy: Policy, reverse: bool = False
+) -> Comparison:
+    """`reverse` gives changes as from the trace to the reference, still over the reference's top tokens."""
     change = differences(reference, trace)
+    if reverse:
+        change = replace(change, nll=-change.nll, entropy=-change.entropy)
     measures = _measures(change, floor, policy)
     by_name = {measure.name: measure for measure in measures}
     scatter, chunk_limit = by_name["scatter"], by_name["chunk"].limit

@@ -16,18 +16,18 @@ _ROPE_ANGLES = 3e-4  # a single-precision angle of thousands of radians
 _WORST_ROW, _GAIN = 10, 0.25  # as multiples of the allowance for the whole tensor
 
 
-def allowance(node: Node, same_backend: bool) -> float:
+def allowance(node: Node, same_platform: bool) -> float:
     narrow = set(node.input_types) - {"f32", "f16", "i32", "i64"}
     if node.op.startswith(_MAY_ROUND_TO_HALF):
-        coarse = (narrow or node.op == "SET_ROWS") and not same_backend
+        coarse = (narrow or node.op == "SET_ROWS") and not same_platform
         # Attention may also add up its values in half precision.
-        return _EIGHT_BITS if coarse else _HALF_PRECISION * (1 if same_backend else 3)
+        return _EIGHT_BITS if coarse else _HALF_PRECISION * (1 if same_platform else 3)
     return _ROPE_ANGLES if node.op == "ROPE" else _SINGLE_PRECISION
 
 
-def span_allowance(nodes: Sequence[Node], same_backend: bool) -> float:
+def span_allowance(nodes: Sequence[Node], same_platform: bool) -> float:
     """For several ops in a row. Once a quantized matmul gets other inputs, it rounds them anew."""
-    return 2 * max(allowance(node, same_backend and at == 0) for at, node in enumerate(nodes))
+    return 2 * max(allowance(node, same_platform and at == 0) for at, node in enumerate(nodes))
 
 
 def times_rounding(error: NodeError, allowed: float) -> float:
@@ -51,12 +51,12 @@ def culprit(node: Node, finding: str, error: NodeError | None = None) -> Culprit
     )
 
 
-def rank(errors: Sequence[tuple[Node, NodeError]], same_backend: bool) -> tuple[list[Culprit], list[str]]:
+def rank(errors: Sequence[tuple[Node, NodeError]], same_platform: bool) -> tuple[list[Culprit], list[str]]:
     """The ops that are wrong, likeliest first, and those that differ only by rounding."""
     groups: dict[tuple[str, str | None], list[tuple[float, Node, NodeError]]] = defaultdict(list)
     for node, error in errors:
         groups[node.op, node.weight_type].append(
-            (times_rounding(error, allowance(node, same_backend)), node, error)
+            (times_rounding(error, allowance(node, same_platform)), node, error)
         )
     culprits, rounding = [], []
     for (op, weight_type), members in groups.items():
@@ -77,10 +77,10 @@ def rank(errors: Sequence[tuple[Node, NodeError]], same_backend: bool) -> tuple[
     return sorted(culprits, key=lambda found: -(found.times_rounding or 0)), rounding
 
 
-def by_layer(errors: Sequence[tuple[Node, NodeError]], same_backend: bool) -> list[OpError]:
+def by_layer(errors: Sequence[tuple[Node, NodeError]], same_platform: bool) -> list[OpError]:
     worst: dict[tuple[str, int | None], OpError] = {}
     for node, error in errors:
-        score = times_rounding(error, allowance(node, same_backend))
+        score = times_rounding(error, allowance(node, same_platform))
         if (node.op, node.layer) not in worst or score > worst[node.op, node.layer].times_rounding:
             worst[node.op, node.layer] = OpError(
                 op=node.op, layer=node.layer, error=error.overall, times_rounding=score

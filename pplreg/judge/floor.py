@@ -21,7 +21,7 @@ _CALIBRATION_RUNS = 2
 LEAST_CORRELATION = 0.02
 _TINY = 1e-7
 
-# The highest floors, in nats, of healthy engines on the built-in models; docs/method.md has the figures.
+# The upper end of healthy floors, in nats: those in the shipped baselines, rounded up for other models.
 _USUAL = {
     "cpu-x86_64": {"float": 0.005, "bf16": 0.04, "quantized": 0.25},
     "cuda": {"float": 0.04, "bf16": 0.2, "quantized": 0.25},

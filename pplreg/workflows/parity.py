@@ -100,11 +100,11 @@ class Twins:
     ) -> tuple[Comparison, NoiseFloor]:
         # Either side may be the noisier, but the twin's floor is worth measuring only if it could matter.
         floor = known or self.floor(subject, subject.job, trace, result)
-        comparison = compare(trace, twin, floor, self._policy(subject))
+        comparison = compare(trace, twin, floor, self._policy(subject), reverse=True)
         if comparison.failed:
             own = self.floor(subject, subject.job, trace, result)
             floor = widest(widest(floor, own), self.floor(subject, job, twin, result))
-            comparison = compare(trace, twin, floor, self._policy(subject))
+            comparison = compare(trace, twin, floor, self._policy(subject), reverse=True)
         return comparison, floor
 
     def _control(self, parity: Parity, subject: Subject, floor: NoiseFloor, sides: dict[str, Trace]) -> None:

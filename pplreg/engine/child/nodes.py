@@ -11,6 +11,7 @@ from pplreg.engine.protocol import Node, Nudge, backend_of
 from pplreg.trace import Array
 
 _NO_WORK = frozenset({b"NONE", b"VIEW", b"RESHAPE", b"PERMUTE", b"TRANSPOSE"})
+_ATTENTION = ("SOFT_MAX", "FLASH_ATTN_EXT")
 _PLAIN_TYPES = {b"f32": np.float32, b"f16": np.float16, b"i32": np.int32, b"i64": np.int64, b"i8": np.int8}
 # Scheduler copies are named "CUDA0#name#0", views "name (view)", and unnamed nodes by their index.
 _DECORATION = re.compile(r"^[^#]*#|#\d+$| ?\([^)]*\)*|\b(?:node|leaf)_\d+")
@@ -60,8 +61,9 @@ class Hook:
         if name.startswith("result_") or any(not n.startswith("blk.") for n, _ in weights):
             self._layer = None
         op = facts.op.decode()
-        # Backends reorder graphs, so a node is known by what it is, not by its index.
-        identity = f"{op} {name} {inputs} {facts.shape[:]}"
+        # Backends reorder graphs and versions rename inputs, so a node is known by its steadiest traits.
+        label = inputs[0] if inputs and (not name or op == "FLASH_ATTN_EXT") else name
+        identity = f"{op} {label} {[weight for weight, _ in weights]} {facts.shape[:]}"
         self._occurrences[identity] += 1
         previous, self._previous = self._previous, tensor
         return Node(
@@ -72,6 +74,7 @@ class Hook:
             weight_type=weights[0][1] if weights else None,
             input_types=tuple(source.type.decode() for source in sources),
             shape=tuple(facts.shape),
+            masks=any("mask" in text for text in (name, *inputs)) and op not in _ATTENTION,
             backend=backend_of(facts.buffer.decode()),
             reads_previous=previous in facts.sources
             or any(s.op in _NO_WORK and s.sources[0] == previous for s in sources),

@@ -77,7 +77,7 @@ class Watcher(Hook):
     def _look_for_nonfinite(self, node: Node, values: Array | None) -> None:
         if values is None or np.isfinite(values).all():
             return
-        masking = node.op in _MASKING_OPS or "mask" in node.key
+        masking = node.op in _MASKING_OPS or node.masks
         bad = np.isnan(values) | (values == np.inf) if masking else ~np.isfinite(values)
         if bad.any():
             self.sighting.nonfinite = (node, measure_error(np.zeros_like(values), bad.astype(np.float32)))

@@ -57,7 +57,7 @@ def _overrule(case: CaseResult, verdict: Verdict, evidence: str) -> None:
 
 
 def _drop_marginal(result: Result) -> None:
-    """How far two backends round apart depends on the model, so it takes a clear error to overrule a pass."""
+    """How far two kernels round apart depends on the model, so it takes a clear error to overrule a pass."""
     marginal = [found for found in result.culprits if (found.times_rounding or _CLEAR_ERROR) < _CLEAR_ERROR]
     result.culprits = [found for found in result.culprits if found not in marginal]
     result.notes += [
@@ -78,7 +78,7 @@ def _search(lab: Lab, probe: Probe, case: CaseResult, result: Result, budget: Bu
     if reference and case.verdict not in _ERRATIC:
         lab.progress.step(f"giving each op the inputs that it has on {reference[1]}")
         OwnErrors(probe, *reference, result).search(sighting.nodes, budget)
-        if case.exit_code != 1 and reference[0].job.backend != probe.job.backend:
+        if case.exit_code != 1:
             _drop_marginal(result)
         if result.culprits:
             if case.exit_code != 1:

@@ -20,7 +20,7 @@ _FUSABLE = ("MUL", "ADD", "ADD_ID", "SCALE", "ROPE", "SET_ROWS", "SILU", "GELU",
 class OwnErrors:
     def __init__(self, probe: Probe, reference: Probe, name: str, result: Result) -> None:
         self._probe, self._reference, self._name, self._result = probe, reference, name, result
-        self._same_backend = probe.job.backend == reference.job.backend
+        self._same_platform = probe.platform == reference.platform
         self._nodes: list[Node] = []
 
     def _errors(self, points: Sequence[int]) -> list[tuple[Node, NodeError]]:
@@ -56,8 +56,8 @@ class OwnErrors:
                 f"{self._name}; their error is charged to the op after them"
             )
         errors = self._errors(points)
-        self._result.culprits, rounding = culprits.rank(errors, self._same_backend)
-        self._result.op_errors = culprits.by_layer(errors, self._same_backend)
+        self._result.culprits, rounding = culprits.rank(errors, self._same_platform)
+        self._result.op_errors = culprits.by_layer(errors, self._same_platform)
         notes.append(f"compared {len(points)} nodes with {self._name}")
         if rounding:
             notes.append(f"these differ only by rounding: {', '.join(rounding)}")
@@ -77,7 +77,7 @@ class OwnErrors:
         for before, last in pairwise([-1, *points]):
             if error := errors.get(self._nodes[last].key):
                 span = range(before + 1, last + 1)
-                allowed = culprits.span_allowance([self._nodes[at] for at in span], self._same_backend)
+                allowed = culprits.span_allowance([self._nodes[at] for at in span], self._same_platform)
                 if (score := culprits.times_rounding(error, allowed)) > 1:
                     guilt[span] = (score, error)
         return guilt

@@ -30,7 +30,7 @@ class RaceHunt:
         """Watched and unwatched passes take turns, so that a fault which watching hides is noticed."""
         probe, rounds = self._probe, 0
         expected = probe.watch(Watch(expected={}))[1].digests
-        while not budget.spent:
+        while not (rounds and budget.spent):
             probe.restart()
             for _ in range(_ROUNDS_PER_PROCESS):
                 rounds += 1

@@ -38,6 +38,10 @@ class Probe:
         self._opened: tuple[Child, bool] | None = None
         self._slowest = 0.0
 
+    @property
+    def platform(self) -> str:
+        return self.engine.platform_of(self.job.backend)
+
     def with_variable(self, name: str) -> "Probe":
         job = replace(self.job, env=(*self.job.env, (name, "1")))
         return Probe(self.lab, self.engine, job, self.subject, self.batch)
