@@ -12,7 +12,7 @@ HALVES = {"first half": (first_half.CHANGES, 1.0), "second half": (second_half.C
 EVERYTHING = (*first_half.CHANGES, *second_half.CHANGES, *erratic.CHANGES)
 PLAIN_RULES = (0.01, 0.02)
 LOCATE_TARGET = 0.9
-PARTS = ("gate", "variance", "locate")
+PARTS = ("gate", "variance", "locate", "locate-beside")
 
 
 def report_gate(title: str, changes: Sequence[Change], target: float) -> bool:
@@ -48,19 +48,16 @@ def report_variance(changes: Sequence[Change], engine: Path) -> bool:
     return all(outcomes)
 
 
-def report_locate(changes: Sequence[Change], engine: Path) -> bool:
+def report_locate(changes: Sequence[Change], engine: Path, beside: Sequence[str]) -> bool:
     faults = [change for change in changes if change.kind != "harmless"]
-    met = True
-    for beside in ((), hunts.BESIDE):
-        print(f"\nlocate, {'beside ' + ', '.join(beside) if beside else 'each fault alone'}")
-        hits = 0
-        for change in faults:
-            first, right, seconds = hunts.locate(change, engine, beside)
-            print(f"{change.name:26}{'right' if right else 'WRONG':8}{first:18}{seconds:4.0f} s", flush=True)
-            hits += right
-        print(f"the right op is first for {hits} of {len(faults)}")
-        met &= hits >= LOCATE_TARGET * len(faults)
-    return met
+    print(f"\nlocate, {'beside ' + ', '.join(beside) if beside else 'each fault alone'}")
+    hits = 0
+    for change in faults:
+        first, right, seconds = hunts.locate(change, engine, beside)
+        print(f"{change.name:26}{'right' if right else 'MISSED':8}{first:18}{seconds:4.0f} s", flush=True)
+        hits += right
+    print(f"the right op is first, within {hunts.LOCATE_SECONDS} s, for {hits} of {len(faults)}")
+    return hits >= LOCATE_TARGET * len(faults)
 
 
 def main() -> int:
@@ -85,8 +82,9 @@ def main() -> int:
             met.append(report_gate(title, selected, target))
     if "variance" in parts:
         met.append(report_variance(chosen, built[()]))
-    if "locate" in parts:
-        met.append(report_locate(chosen, built[()]))
+    for part, beside in (("locate", ()), ("locate-beside", hunts.BESIDE)):
+        if part in parts:
+            met.append(report_locate(chosen, built[()], beside))
     return 0 if all(met) else 1
 
 

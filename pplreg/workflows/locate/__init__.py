@@ -9,7 +9,7 @@ from pplreg.errors import PplregError, UsageError
 from pplreg.judge.culprits import culprit
 from pplreg.judge.differences import differences
 from pplreg.result import CaseResult, Result, Verdict
-from pplreg.suite import Suite
+from pplreg.suite import Case, Suite
 from pplreg.workflows.check import Checker, default_finder, recent_failures
 from pplreg.workflows.each_case import each_case
 from pplreg.workflows.lab import Lab, Subject, record_failure
@@ -106,7 +106,13 @@ def locate(lab: Lab, suite: Suite, seconds: float | None = None) -> Result:
         raise UsageError(f"--budget is {seconds:g}, but must be a number of seconds over 0")
     lab.options = replace(lab.options, fail_fast=True)
     checker = Checker(lab, suite, default_finder(lab, suite), diagnose=False)
-    result = each_case(lab, "locate", suite, checker, first=recent_failures(lab, suite))
+    budget = Budget(seconds or DEFAULT_BUDGET)
+
+    def check_case(case: Case, outcome: CaseResult) -> None:
+        budget.restart()  # it covers the check of the case that is searched, but not of those before
+        checker(case, outcome)
+
+    result = each_case(lab, "locate", suite, check_case, first=recent_failures(lab, suite))
     measured = [case for case in result.cases if case.trace or case.exit_code == 1]
     failing = [case for case in measured if case.exit_code == 1]
     if not failing and len(result.planned) > 1:
@@ -119,7 +125,7 @@ def locate(lab: Lab, suite: Suite, seconds: float | None = None) -> Result:
         subject = lab.prepare(next(each for each in lab.options.cases(suite) if each.id == case.id))
         probe = Probe(lab, lab.engine, subject.job, subject, _batch(subject, case))
         try:
-            _search(lab, probe, case, result, Budget(seconds or DEFAULT_BUDGET))
+            _search(lab, probe, case, result, budget)
         except PplregError as error:
             if str(error) not in case.evidence:
                 record_failure(case, error)

@@ -21,7 +21,11 @@ _SPLITS_TRIED = 3
 
 class Budget:
     def __init__(self, seconds: float) -> None:
-        self.seconds, self._end = seconds, time.monotonic() + seconds
+        self.seconds = seconds
+        self.restart()
+
+    def restart(self) -> None:
+        self._end = time.monotonic() + self.seconds
 
     @property
     def spent(self) -> bool:

@@ -50,6 +50,8 @@ def try_switches(
     budget: Budget,
     patience: int | None = None,
 ) -> list[str]:
+    if budget.spent:
+        return ["the engine's switches were not tried before the budget ended; raise --budget"]
     shows = _symptom(case, probe, reference, patience)
     if shows is None:
         return [
