@@ -50,7 +50,7 @@ def _run(command: list[str], log: Path, source: Path) -> None:
     with log.open("w") as output:
         guarded = ["sh", "-c", _DIE_WITH_PARENT, "sh", *command]
         with subprocess.Popen(
-            guarded, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+            guarded, stdin=subprocess.PIPE, stdout=output, stderr=output, process_group=0
         ) as process:
             failed = process.wait()
     if failed:

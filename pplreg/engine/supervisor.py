@@ -60,7 +60,7 @@ class Child:
             stderr=self._log,
             pass_fds=descriptors,
             env={"GGML_NO_BACKTRACE": "1", **os.environ, **env},  # ggml would attach a debugger on abort
-            start_new_session=True,  # Ctrl-C is the parent's to handle, and is no crash
+            process_group=0,  # Ctrl-C is the parent's to handle, and is no crash
         )
         theirs.close()
         os.close(lifeline)

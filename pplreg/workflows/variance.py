@@ -55,7 +55,7 @@ def _busy_processes(count: int) -> Iterator[None]:
     with ExitStack() as processes:
         for _ in range(count):
             command = [sys.executable, "-I", "-c", _BUSY]
-            processes.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+            processes.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0))
         yield
 
 
