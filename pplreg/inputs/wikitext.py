@@ -17,6 +17,10 @@ if __name__ == "__main__":
     try:
         rows = load_dataset(sys.argv[1], "wikitext-2-raw-v1", split="test")["text"]
     except Exception as error:  # the caller shows this line in place of a traceback
-        print(type(error).__name__, str(error).partition(os.linesep)[0][:200], sep=": ")
+        # `datasets` first lists the local places that it tried; the hub's answer follows "either:".
+        print(
+            str(error).rpartition("either: ")[2].partition(". ")[0].partition(os.linesep)[0][:200]
+            or repr(error)
+        )
         sys.exit(1)
     Path(sys.argv[2]).write_bytes(join_rows(rows).encode())
