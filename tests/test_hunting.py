@@ -81,6 +81,11 @@ def test_locate_works_token_by_token(hunt):
     assert list(done.verdicts) == ["decode"] and done.json["culprits"][0]["op"] == "ROPE"
 
 
+def test_a_fault_in_each_first_pass_is_located(hunt):
+    done = hunt("locate", "first-pass")
+    assert [(culprit["op"], culprit["layer"]) for culprit in done.json["culprits"]] == [("SWIGLU", 1)]
+
+
 def test_a_race_is_placed_by_row_and_column(hunt):
     (culprit,) = hunt("locate", "race").json["culprits"]
     assert (culprit["op"], culprit["layer"], culprit["rows"]) == ("SWIGLU", 1, [3, 3])

@@ -1,14 +1,16 @@
 """Names the op behind a difference, through ggml's evaluation callback."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
+from pplreg.engine.protocol import Watch
 from pplreg.engine.runner import Engine
 from pplreg.engine.supervisor import EngineDied
 from pplreg.errors import PplregError, UsageError
 from pplreg.judge.culprits import culprit
 from pplreg.judge.differences import differences
-from pplreg.result import CaseResult, Result, Verdict
+from pplreg.result import CaseResult, Culprit, Result, Verdict
 from pplreg.suite import Case, Suite
 from pplreg.workflows.check import Checker, default_finder, recent_failures
 from pplreg.workflows.each_case import each_case
@@ -87,18 +89,26 @@ def _search(lab: Lab, probe: Probe, case: CaseResult, result: Result, budget: Bu
                 )
             result.notes += try_switches(lab, probe, case, reference[0], budget)
             return
-    if case.verdict in (Verdict.REGRESSED, Verdict.INCONSISTENT):
-        advice = (
-            "no op stands out from rounding" if reference else "there is no second build to compare ops with"
-        )
-        result.notes.append(f"{advice}; name the last good build with --against")
-        result.notes += try_switches(lab, probe, case, reference[0] if reference else None, budget)
-        return
     lab.progress.step("comparing run with run")
+    # A fault in every process's first pass looks steady to `check`, so a steady one gets one round too.
+    steady = case.verdict in (Verdict.REGRESSED, Verdict.INCONSISTENT)
     hunt = RaceHunt(probe, result)
-    if hunt.search(sighting.nodes, case.verdict is Verdict.NONDETERMINISTIC, budget):
+    if hunt.search(sighting.nodes, case.verdict is Verdict.NONDETERMINISTIC, Budget(0) if steady else budget):
         _overrule(case, Verdict.NONDETERMINISTIC, "further passes over the same input gave other bits")
         result.notes += try_switches(lab, probe, case, None, budget, hunt.patience)
+    elif steady:
+        advice = "no op stands out from rounding" if reference else "there is no second build to compare with"
+        result.notes[-1] = f"reruns agree, and {advice}; name the last good build with --against"
+        result.notes += try_switches(lab, probe, case, reference[0] if reference else None, budget)
+
+
+def _last_started(probe: Probe, death: EngineDied, budget: Budget) -> list[Culprit]:
+    """A death in a pass that was not watched names no node, so watch until it happens again."""
+    while death.chunks and not probe.last_started and not budget.spent:
+        with suppress(EngineDied):
+            probe.watch(Watch())
+    finding = f"it was the last node started when the engine {death.cause}"
+    return [culprit(probe.last_started, finding)] if probe.last_started else []
 
 
 def locate(lab: Lab, suite: Suite, seconds: float | None = None) -> Result:
@@ -129,7 +139,6 @@ def locate(lab: Lab, suite: Suite, seconds: float | None = None) -> Result:
         except PplregError as error:
             if str(error) not in case.evidence:
                 record_failure(case, error)
-            if isinstance(error, EngineDied) and probe.last_started:
-                finding = f"it was the last node started when the engine {error.cause}"
-                result.culprits = [culprit(probe.last_started, finding)]
+            if isinstance(error, EngineDied):
+                result.culprits = _last_started(probe, error, budget)
     return result
