@@ -146,9 +146,9 @@ class Engine:
     def platform_of(self, backend: str) -> str:
         return platform_name(self.inventory, backend)
 
-    def job(self, model: Path, settings: Settings, env: dict[str, str], backend: str | None = None) -> Job:
+    def job(self, model: Path, settings: Settings, env: dict[str, str]) -> Job:
         settings = replace(settings, threads=settings.threads or default_threads())
-        return Job(model, settings, backend or self.backend, tuple(sorted(env.items())))
+        return Job(model, settings, self.backend, tuple(sorted(env.items())))
 
     def tokenize(self, model: Path, text: str, needed: int | None) -> Array:
         tokens: Array = self.child("text", True).call("tokenize", model, text, needed)
