@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from pplreg.errors import PplregError, UsageError
+from pplreg.core.errors import PplregError, UsageError
 
 if TYPE_CHECKING:
     from pplreg.api import check, frame, ladder, load, locate, refresh, score, variance
-    from pplreg.result import Result, Verdict
+    from pplreg.core.result import Result, Verdict
 
 __all__ = [
     "PplregError",
@@ -29,4 +29,6 @@ def __getattr__(name: str) -> Any:
     """Import on first use: --help and the engine's child process also import this package."""
     if name not in __all__:
         raise AttributeError(f"module 'pplreg' has no attribute {name!r}")
-    return getattr(import_module("pplreg.result" if name in ("Result", "Verdict") else "pplreg.api"), name)
+    return getattr(
+        import_module("pplreg.core.result" if name in ("Result", "Verdict") else "pplreg.api"), name
+    )

@@ -5,19 +5,19 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pplreg import result as results
-from pplreg.errors import UsageError, suggest
-from pplreg.result import Result
-from pplreg.suite import Suite, load_suite, single_case
-from pplreg.workflows import check as checking
-from pplreg.workflows import ladder as laddering
-from pplreg.workflows import locate as locating
-from pplreg.workflows import refresh as refreshing
-from pplreg.workflows import score as scoring
-from pplreg.workflows import variance as hunting
-from pplreg.workflows.lab import Lab
-from pplreg.workflows.merge import merge
-from pplreg.workflows.options import Options
+from pplreg.commands import check as checking
+from pplreg.commands import ladder as laddering
+from pplreg.commands import locate as locating
+from pplreg.commands import refresh as refreshing
+from pplreg.commands import score as scoring
+from pplreg.commands import variance as hunting
+from pplreg.commands.lab import Lab
+from pplreg.commands.merge import merge
+from pplreg.commands.options import Options
+from pplreg.core import result as results
+from pplreg.core.errors import UsageError, suggest
+from pplreg.core.result import Result
+from pplreg.inputs.suite import Suite, load_suite, single_case
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -10,7 +10,8 @@ import pytest
 from hypothesis import settings
 
 from pplreg.cli.main import main
-from pplreg.engine import discovery, native
+from pplreg.engine import native
+from pplreg.engine.build import discovery
 from pplreg.inputs.generated import Recipe, generate
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)

@@ -7,11 +7,21 @@ from functools import cache
 import numpy as np
 
 import pplreg
+from pplreg.commands.merge import merge
+from pplreg.core.result import (
+    CaseResult,
+    Culprit,
+    OpError,
+    Parity,
+    Result,
+    Verdict,
+    WorstToken,
+    chunks_of,
+    finite,
+)
+from pplreg.core.trace import Trace
 from pplreg.judge import reruns
 from pplreg.judge.compare import Policy, compare
-from pplreg.result import CaseResult, Culprit, OpError, Parity, Result, Verdict, WorstToken, chunks_of, finite
-from pplreg.trace import Trace
-from pplreg.workflows.merge import merge
 
 MODEL = "generated://tiny"
 RUN = {"corpus": "sample", "ctx_size": 64, "batch_size": 64, "chunks": 4, "threads": 1}

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from conftest import FAULTY_KERNELS, snapshot
 
-from pplreg.engine import building
+from pplreg.core.errors import PplregError
+from pplreg.core.settings import Settings
+from pplreg.engine.build import building
+from pplreg.engine.build.discovery import SUFFIX
 from pplreg.engine.child import log
-from pplreg.engine.discovery import SUFFIX
 from pplreg.engine.protocol import backend_of
-from pplreg.errors import PplregError
-from pplreg.settings import Settings
 
 # A checkout that builds in a second: its one source file wraps the kernels of ready-made libraries.
 CMAKE_LISTS = """

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pplreg.files import shipped
+from pplreg.store.files import shipped
 
 PREFIXES = [Path(name) for name in os.environ.get("PPLREG_TEST_ENGINES", "").split(os.pathsep) if name]
 LARGE_BATCH = ["-f", "sample", "-c", 128, "-b", 128, "-t", 1, "--chunks", 1, "-fa", "on"]  # reaches BLAS

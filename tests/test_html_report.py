@@ -6,8 +6,8 @@ import pytest
 import report_samples as samples
 from report_samples import CONTROLS_SHOWN, HOSTILE
 
+from pplreg.core.result import Result
 from pplreg.report import html
-from pplreg.result import Result
 
 SHOWN = HOSTILE + CONTROLS_SHOWN
 

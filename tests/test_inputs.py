@@ -13,9 +13,9 @@ import pytest
 import safetensors.numpy
 
 import pplreg
-from pplreg.files import shipped
 from pplreg.inputs import corpus, identity
 from pplreg.inputs.generated import Recipe, generate
+from pplreg.store.files import shipped
 
 DATASET_CARD = """---
 configs:

@@ -3,9 +3,9 @@ import pytest
 from test_statistics import Simulation
 
 import pplreg
+from pplreg.commands import ladder
+from pplreg.core.result import Rung
 from pplreg.judge import rungs
-from pplreg.result import Rung
-from pplreg.workflows import ladder
 
 SMALL = {"corpus": "sample", "ctx_size": 64, "batch_size": 128, "chunks": 5, "threads": 1, "backend": "cpu"}
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import pplreg
-from pplreg.baseline import SIZE_BUDGET, BaselineStore
-from pplreg.files import shipped
-from pplreg.records import Identity
-from pplreg.suite import load_suite
+from pplreg.core.records import Identity
+from pplreg.inputs.suite import load_suite
+from pplreg.store.baselines import SIZE_BUDGET, BaselineStore
+from pplreg.store.files import shipped
 
 SAMPLES = Path(__file__).with_name("formats")
 SHIPPED = sorted(shipped("baselines").glob("*/*"))
@@ -43,7 +43,7 @@ def test_init_starts_a_suite_that_runs(cli, tiny):
 
 
 @pytest.mark.parametrize(
-    "module", ["pplreg.cli.main", "pplreg.engine.child.session", "pplreg.workflows.check"]
+    "module", ["pplreg.cli.main", "pplreg.engine.child.session", "pplreg.commands.check"]
 )
 def test_heavy_imports_stay_out_of_start_up(module):
     code = f"import sys, {module}; print(*sys.modules)"
@@ -53,7 +53,7 @@ def test_heavy_imports_stay_out_of_start_up(module):
         ).stdout.split()
     )
     heavy = {"pandas", "datasets", "gguf", "huggingface_hub", "llama_cpp", "jinja2"}
-    assert not loaded & (heavy if "workflows" in module else heavy | {"pydantic", "rich"})
+    assert not loaded & (heavy if "commands" in module else heavy | {"pydantic", "rich"})
 
 
 def test_the_wheel_holds_all_that_a_run_needs(tmp_path):

@@ -3,10 +3,10 @@
 import pytest
 
 import pplreg
+from pplreg.commands.lab import Lab
+from pplreg.commands.options import Options
 from pplreg.inputs.corpus import load_corpus
-from pplreg.suite import load_suite
-from pplreg.workflows.lab import Lab
-from pplreg.workflows.options import Options
+from pplreg.inputs.suite import load_suite
 
 pytestmark = pytest.mark.real_models
 

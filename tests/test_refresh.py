@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from conftest import snapshot
 
-from pplreg.baseline import BaselineStore
+from pplreg.store.baselines import BaselineStore
 
 
 def test_refreshing_unchanged_code_changes_no_file(cli, suite):

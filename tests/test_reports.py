@@ -15,8 +15,8 @@ import report_samples as samples
 from markdown_it import MarkdownIt
 from report_samples import CONTROLS_SHOWN, HOSTILE, SAMPLES
 
+from pplreg.core.result import CaseResult, Result, Verdict
 from pplreg.report import annotations, junit, markdown, saving, tables
-from pplreg.result import CaseResult, Result, Verdict
 
 SHOWN = HOSTILE + CONTROLS_SHOWN
 FORMATS = ("markdown", "junit", "html", "chunks_csv", "tokens_csv")

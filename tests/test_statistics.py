@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
+from pplreg.core.result import CaseResult, Rung, Verdict
+from pplreg.core.settings import Settings
+from pplreg.core.trace import Trace
 from pplreg.judge import rungs
 from pplreg.judge.compare import FALSE_ALARM_RATE, Policy, compare
 from pplreg.judge.coverage import what_failures_share
 from pplreg.judge.floor import ceiling, measure_floor
 from pplreg.judge.reruns import rate_bound
-from pplreg.result import CaseResult, Rung, Verdict
-from pplreg.settings import Settings
-from pplreg.trace import Trace
 
 
 class Simulation:

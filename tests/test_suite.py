@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pplreg.baseline import file_name
-from pplreg.errors import UsageError
-from pplreg.settings import Settings
-from pplreg.suite import load_suite
+from pplreg.core.errors import UsageError
+from pplreg.core.settings import Settings
+from pplreg.inputs.suite import load_suite
+from pplreg.store.baselines import file_name
 
 CASE = '[[case]]\nid = "a"\nmodel = "m.gguf"\n'
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.faults.planting import Change, plant
-from pplreg.engine.building import cmake_options, compile_checkout
-from pplreg.files import cache_dir, made_once
+from pplreg.engine.build.building import cmake_options, compile_checkout
+from pplreg.store.files import cache_dir, made_once
 
 PINNED = "0.3.38"
 

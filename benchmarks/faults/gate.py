@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.faults.planting import Change
-from pplreg.baseline import BaselineStore
+from pplreg.commands import references
+from pplreg.commands.check import Checker
+from pplreg.commands.each_case import each_case
+from pplreg.commands.lab import Lab
+from pplreg.commands.options import Options
+from pplreg.commands.refresh import refresh
+from pplreg.core.result import CaseResult, Comparison, Result, Verdict, load_result
 from pplreg.engine.machine import usable_cpus
-from pplreg.files import cache_dir, key_of, made_once, shipped
+from pplreg.inputs.suite import load_suite
 from pplreg.judge.compare import OTHER_KERNELS, Policy, compare
-from pplreg.result import CaseResult, Comparison, Result, Verdict, load_result
-from pplreg.suite import load_suite
-from pplreg.workflows import references
-from pplreg.workflows.check import Checker
-from pplreg.workflows.each_case import each_case
-from pplreg.workflows.lab import Lab
-from pplreg.workflows.options import Options
-from pplreg.workflows.refresh import refresh
+from pplreg.store.baselines import BaselineStore
+from pplreg.store.files import cache_dir, key_of, made_once, shipped
 
 SUITE = load_suite("default")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.faults import gate
 from benchmarks.faults.planting import Change
-from pplreg.result import Result, Verdict, load_result
+from pplreg.core.result import Result, Verdict, load_result
 
 SMALL_CASE = "head128-f16"
 LOCATE_SECONDS = 120

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from benchmarks.faults.engines import pinned_source
+from pplreg.commands.lab import Lab
+from pplreg.commands.options import Options
 from pplreg.engine.machine import usable_cpus
-from pplreg.files import cache_dir
-from pplreg.workflows.lab import Lab
-from pplreg.workflows.options import Options
+from pplreg.store.files import cache_dir
 
 FINDINGS = []
 

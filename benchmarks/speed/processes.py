@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 
 from pplreg.engine.machine import default_threads
-from pplreg.files import cache_dir
 from pplreg.inputs.corpus import WIKITEXT, load_corpus
+from pplreg.store.files import cache_dir
 
 PPLREG = [sys.executable, "-m", "pplreg"]
 

@@ -3,9 +3,9 @@
 import pytest
 
 from benchmarks.speed.processes import PPLREG, commands, in_turn, median_seconds, run
+from pplreg.core.settings import Settings
 from pplreg.inputs.corpus import WIKITEXT, load_corpus
-from pplreg.settings import Settings
-from pplreg.suite import load_suite
+from pplreg.inputs.suite import load_suite
 
 SMOLLM2 = load_suite("default").select(["smollm2-q4_0"])[0].model
 TRACE_BYTES_PER_TOKEN = 56

@@ -6,14 +6,14 @@ from dataclasses import fields
 from pathlib import Path
 
 from pplreg.cli.parser import REPORTS, SETTING_FLAGS
-from pplreg.errors import UsageError
+from pplreg.commands.lab import Lab
+from pplreg.commands.options import Options
+from pplreg.core.errors import UsageError
+from pplreg.core.result import Result, load_result
+from pplreg.core.trace import Trace
+from pplreg.inputs.suite import Suite, load_suite, single_case
 from pplreg.report import saving, terminal
 from pplreg.report.progress import TerminalProgress
-from pplreg.result import Result, load_result
-from pplreg.suite import Suite, load_suite, single_case
-from pplreg.trace import Trace
-from pplreg.workflows.lab import Lab
-from pplreg.workflows.options import Options
 
 
 def _suite(arguments: Namespace) -> tuple[Suite, list[str]]:
@@ -57,7 +57,7 @@ def _options(arguments: Namespace, suite_words: list[str]) -> Options:
 
 
 def _score(lab: Lab, suite: Suite) -> Result:
-    from pplreg.workflows.score import score
+    from pplreg.commands.score import score
 
     means: list[float] = []
 
@@ -74,32 +74,32 @@ def _measure(arguments: Namespace, lab: Lab, suite: Suite) -> Result:
         case "score":
             return _score(lab, suite)
         case "check":
-            from pplreg.workflows.check import check
+            from pplreg.commands.check import check
 
             return check(lab, suite)
         case "refresh":
-            from pplreg.workflows.refresh import refresh
+            from pplreg.commands.refresh import refresh
 
             return refresh(lab, suite)
         case "variance":
-            from pplreg.workflows.variance import Hunt, variance
+            from pplreg.commands.variance import Hunt, variance
 
             return variance(
                 lab, suite, Hunt(arguments.runs, arguments.duration, arguments.load, arguments.vary_threads)
             )
         case "locate":
-            from pplreg.workflows.locate import locate
+            from pplreg.commands.locate import locate
 
             return locate(lab, suite, arguments.budget)
         case _:
-            from pplreg.workflows.ladder import ladder
+            from pplreg.commands.ladder import ladder
 
             return ladder(lab, suite, None if arguments.types is None else arguments.types.split(","))
 
 
 def _from_saved(arguments: Namespace) -> Result:
-    from pplreg.workflows.merge import merge
-    from pplreg.workflows.refresh import accept
+    from pplreg.commands.merge import merge
+    from pplreg.commands.refresh import accept
 
     results = [load_result(path) for path in arguments.results]
     if arguments.command == "report":
@@ -121,7 +121,7 @@ def _from_saved(arguments: Namespace) -> Result:
 
 
 def _doctor(arguments: Namespace) -> int:
-    from pplreg.workflows.doctor import doctor
+    from pplreg.commands.doctor import doctor
 
     with TerminalProgress() as progress, Lab(_options(arguments, []), progress) as lab:
         findings = doctor(lab)
@@ -148,7 +148,7 @@ def run(arguments: Namespace) -> int:
     if arguments.command == "doctor":
         return _doctor(arguments)
     if arguments.command == "init":
-        from pplreg.workflows.init import init
+        from pplreg.commands.init import init
 
         print(init(arguments.models, arguments.quantize, arguments.output))
         return 0

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 
 from pplreg.cli.parser import make_parser
-from pplreg.errors import PplregError
+from pplreg.core.errors import PplregError
 
 _INTERRUPTED = 130
 _UNWIND_SECONDS = 1.5

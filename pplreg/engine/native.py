@@ -9,10 +9,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pplreg.engine.discovery import Build
+from pplreg.core.errors import PplregError
+from pplreg.engine.build.discovery import Build
 from pplreg.engine.protocol import Launch
-from pplreg.errors import PplregError
-from pplreg.files import cache_dir, key_of, made_once
+from pplreg.store.files import cache_dir, key_of, made_once
 
 _OPTIONAL_API = (
     "GGML_TENSOR_FLAG_COMPUTE",

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from pplreg.settings import Settings
-from pplreg.trace import Array
+from pplreg.core.settings import Settings
+from pplreg.core.trace import Array
 
 Message = Literal["alive", "batch", "result", "error", "fault"]
 

@@ -8,15 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pplreg.core.errors import PplregError
+from pplreg.core.settings import Settings
+from pplreg.core.trace import Array, Trace, TraceBuilder
 from pplreg.engine import native
-from pplreg.engine.contents import Contents
-from pplreg.engine.discovery import Build
+from pplreg.engine.build.contents import Contents
+from pplreg.engine.build.discovery import Build
 from pplreg.engine.machine import default_threads, platform_name
 from pplreg.engine.protocol import Device, Inventory, Job, Nudge, RunInfo, Usage
 from pplreg.engine.supervisor import Child, EngineDied
-from pplreg.errors import PplregError
-from pplreg.settings import Settings
-from pplreg.trace import Array, Trace, TraceBuilder
 
 _HIDE_GPUS = {
     "CUDA_VISIBLE_DEVICES": "-1",

@@ -11,9 +11,9 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, Literal
 
+from pplreg.core.errors import PplregError
+from pplreg.core.trace import Trace
 from pplreg.engine.protocol import Launch
-from pplreg.errors import PplregError
-from pplreg.trace import Trace
 
 DEFAULT_TIMEOUT = 120.0
 _START_TIMEOUT = 60.0  # a short --timeout is meant for kernels, not for loading a driver

@@ -11,10 +11,10 @@ import ml_dtypes  # noqa: F401 (teaches numpy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from pplreg.errors import PplregError
+from pplreg.core.errors import PplregError
+from pplreg.core.trace import Array
 from pplreg.inputs.convert_vocabulary import add_vocabulary
 from pplreg.inputs.gguf_header import refuse_lfs_pointer
-from pplreg.trace import Array
 
 Config = dict[str, Any]
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")

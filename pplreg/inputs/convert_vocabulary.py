@@ -7,7 +7,7 @@ from typing import Any
 
 import gguf
 
-from pplreg.errors import PplregError
+from pplreg.core.errors import PplregError
 
 Json = dict[str, Any]
 

@@ -7,8 +7,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from pplreg.errors import PplregError
-from pplreg.files import cache_dir, made_once, read_text, shipped
+from pplreg.core.errors import PplregError
+from pplreg.store.files import cache_dir, made_once, read_text, shipped
 
 WIKITEXT, SAMPLE = "wikitext-2", "sample"
 WIKITEXT_SHA256 = "173c87a53759e0201f33e0ccf978e510c2042d7f2cb78229d9a50d79b9e7dd08"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pplreg.trace import Array
+from pplreg.core.trace import Array
 
 if TYPE_CHECKING:
     import gguf

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from pplreg.errors import PplregError, UsageError
+from pplreg.core.errors import PplregError, UsageError
 from pplreg.inputs.identity import shard_names
 
 _ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.+\.gguf))?/?")

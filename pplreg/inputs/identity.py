@@ -9,9 +9,9 @@ from pathlib import Path
 
 import xxhash
 
-from pplreg.errors import PplregError
-from pplreg.files import cache_dir, made_once, stamp
+from pplreg.core.errors import PplregError
 from pplreg.inputs.gguf_header import read_header
+from pplreg.store.files import cache_dir, made_once, stamp
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _DESCRIPTIVE = re.compile(

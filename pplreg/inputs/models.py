@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from pplreg.errors import PplregError, UsageError, suggest
-from pplreg.files import cache_dir, key_of, made_once, stamp
+from pplreg.core.errors import PplregError, UsageError, suggest
 from pplreg.inputs import hub
 from pplreg.inputs.generated import RECIPES, generate
 from pplreg.inputs.identity import ModelFacts, model_facts, shard_names
+from pplreg.store.files import cache_dir, key_of, made_once, stamp
 
 GENERATED = "generated://"
 # Every type that quantizes without an importance matrix.

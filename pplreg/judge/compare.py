@@ -6,11 +6,11 @@ from statistics import NormalDist
 
 import numpy as np
 
+from pplreg.core.records import NoiseFloor, Tolerance
+from pplreg.core.result import Comparison, Measure
+from pplreg.core.trace import Array, Trace
 from pplreg.judge.differences import WINDOW, Differences, differences
 from pplreg.judge.floor import LEAST_CORRELATION
-from pplreg.records import NoiseFloor, Tolerance
-from pplreg.result import Comparison, Measure
-from pplreg.trace import Array, Trace
 
 FALSE_ALARM_RATE = 1e-3  # for a whole suite
 _TESTS_PER_CASE = 24  # six measures, against the baseline and up to three twins

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from pplreg.records import Provenance
-from pplreg.result import CaseResult, Verdict
-from pplreg.settings import Settings
+from pplreg.core.records import Provenance
+from pplreg.core.result import CaseResult, Verdict
+from pplreg.core.settings import Settings
 
 _LONG_CONTEXT = 1024
 _MOST_TRAITS = 3

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pplreg.trace import Array, Trace
+from pplreg.core.trace import Array, Trace
 
 WINDOW = 32
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from pplreg.core.records import NoiseFloor
+from pplreg.core.settings import Settings
+from pplreg.core.trace import Array, Trace
 from pplreg.engine.protocol import Nudge
 from pplreg.judge.differences import differences
-from pplreg.records import NoiseFloor
-from pplreg.settings import Settings
-from pplreg.trace import Array, Trace
 
 # Half a step of half precision: no larger than a rounding that backends apply all the time.
 HALF_PRECISION_STEP = 2.0**-11

@@ -8,9 +8,9 @@ from typing import Literal
 
 import numpy as np
 
+from pplreg.core.result import Outcome, Reruns, finite
+from pplreg.core.trace import Trace
 from pplreg.judge.compare import scatter_between
-from pplreg.result import Outcome, Reruns, finite
-from pplreg.trace import Trace
 
 Pattern = Literal["race", "per-process", "first-pass", "state-leak"]
 Place = Literal["first", "after-same", "after-other"]  # what the context had run just before

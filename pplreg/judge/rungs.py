@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pplreg.result import Rung
-from pplreg.trace import Array, Trace
+from pplreg.core.result import Rung
+from pplreg.core.trace import Array, Trace
 
 _COLLAPSED_DIVERGENCE = 2.0  # nats
 _COLLAPSED_AGREEMENT = 0.3

@@ -1,7 +1,7 @@
 """GitHub workflow commands: an error for each case that failed or could not be measured."""
 
+from pplreg.core.result import Result
 from pplreg.report import figures, outline
-from pplreg.result import Result
 
 # The runner undoes exactly these. In a property, a colon or a comma would end the value.
 _MESSAGE = {"%": "%25", "\r": "%0D", "\n": "%0A"}

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from pplreg.core.result import CaseResult
+from pplreg.core.trace import Array, Trace
 from pplreg.judge.differences import Differences, differences
-from pplreg.result import CaseResult
-from pplreg.trace import Array, Trace
 
 
 def by_token(reference: Trace | None, trace: Trace | None) -> Differences | None:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pplreg.core.records import NoiseFloor
+from pplreg.core.result import CaseResult, Comparison, OpError, Parity, Rung
+from pplreg.core.trace import Array, Trace
 from pplreg.judge.compare import percent
-from pplreg.records import NoiseFloor
 from pplreg.report import changes, figures
 from pplreg.report.plot import Axis, Plot, linear_axis, log_axis
-from pplreg.result import CaseResult, Comparison, OpError, Parity, Rung
-from pplreg.trace import Array, Trace
 
 _MOST_BARS, _MOST_POINTS = 150, 110
 _LARGEST = 1e30  # a collapsed model's perplexity can be near the end of a float's range

@@ -3,7 +3,7 @@
 import unicodedata
 from collections import Counter
 
-from pplreg.result import CaseResult, Culprit, Result, Rung, Verdict
+from pplreg.core.result import CaseResult, Culprit, Result, Rung, Verdict
 
 RUNG_COLUMNS = (
     "rank",

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
+from pplreg.core.result import CaseResult, Measure, Result, Verdict
 from pplreg.judge.compare import percent
 from pplreg.judge.differences import WINDOW
 from pplreg.report import charts, figures, outline, sides
-from pplreg.result import CaseResult, Measure, Result, Verdict
 
 _TONES = {0: "pass", 1: "fail", 125: "unmeasured"}
 _MEASURES = {

@@ -2,8 +2,8 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from pplreg.core.result import CaseResult, Result, Verdict
 from pplreg.report import figures, outline
-from pplreg.result import CaseResult, Result, Verdict
 
 
 def _add(parent: Element, tag: str, lines: list[str] | None = None, **attributes: str) -> Element:

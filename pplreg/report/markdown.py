@@ -6,8 +6,8 @@ Text from outside goes only in code spans and blocks: GitHub finds mentions and 
 import re
 from collections.abc import Iterable, Sequence
 
+from pplreg.core.result import CaseResult, Result, Verdict
 from pplreg.report import figures, outline
-from pplreg.result import CaseResult, Result, Verdict
 
 _OPEN_PASSES = 10
 # A comment on a pull request holds 65,536 characters.

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from pplreg.core.result import CaseResult, Result, Verdict
 from pplreg.report import figures
-from pplreg.result import CaseResult, Result, Verdict
 
 NOTHING_RAN = "no case ran, so nothing was measured"
 

@@ -4,9 +4,9 @@ from typing import Self
 
 from rich.text import Text
 
+from pplreg.commands.options import Progress
 from pplreg.report.figures import printable
 from pplreg.report.terminal import line, make_console
-from pplreg.workflows.options import Progress
 
 
 class TerminalProgress(Progress):

@@ -3,8 +3,8 @@
 from importlib import import_module
 from pathlib import Path
 
-from pplreg.files import write_together
-from pplreg.result import Result
+from pplreg.core.result import Result
+from pplreg.store.files import write_together
 
 # Each format's module and function, imported only when it is asked for.
 _RENDERERS = {

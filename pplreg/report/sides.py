@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from pplreg.records import EngineInfo, Provenance
+from pplreg.core.records import EngineInfo, Provenance
+from pplreg.core.result import CaseResult, Result
 from pplreg.report import figures
-from pplreg.result import CaseResult, Result
 
 
 class Row(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pplreg.core.result import CaseResult, Result
 from pplreg.report import changes, figures
-from pplreg.result import CaseResult, Result
 
 # Each table's columns and their types, which hold even where a table or a column is empty.
 _TEXT, _REAL, _PER_TOKEN = "string", "float64", "float32"

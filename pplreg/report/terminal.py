@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from pplreg.core.result import CaseResult, Result, Verdict
 from pplreg.report import figures
-from pplreg.result import CaseResult, Result, Verdict
 
 _STYLES = {0: "green", 1: "bold red", 125: "yellow"}
 _PIPED_WIDTH = 200  # a log has no width, and a wrapped table cannot be searched

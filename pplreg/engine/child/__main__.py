@@ -7,11 +7,11 @@ import sys
 import threading
 from multiprocessing.connection import Connection
 
+from pplreg.core.errors import PplregError
 from pplreg.engine.child import log
 from pplreg.engine.child.model import ComputeFailure
 from pplreg.engine.child.session import Session
 from pplreg.engine.protocol import Message
-from pplreg.errors import PplregError
 
 _HEARTBEAT_SECONDS = 0.25
 

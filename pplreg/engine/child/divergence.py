@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from pplreg.core.trace import Array
 from pplreg.engine.child.library import Library
-from pplreg.trace import Array
 
 
 class LogitExchange:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from pplreg.core.errors import PplregError
 from pplreg.engine.protocol import Device, Inventory, Launch, backend_of
-from pplreg.errors import PplregError
 
 POINTER, TEXT, INT = c.c_void_p, c.c_char_p, c.c_int
 ON_TEXT = c.CFUNCTYPE(None, TEXT)

@@ -4,9 +4,9 @@ import os
 import re
 import sys
 
+from pplreg.core.errors import PplregError
+from pplreg.core.settings import Settings
 from pplreg.engine.protocol import backend_of
-from pplreg.errors import PplregError
-from pplreg.settings import Settings
 
 _ERROR_LINE = re.compile(r"error|fail|invalid|unknown|cannot|not support|requires|must ", re.IGNORECASE)
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from pplreg.core.errors import PplregError
+from pplreg.core.settings import Settings
+from pplreg.core.trace import Array
 from pplreg.engine.child import log
 from pplreg.engine.child.library import ON_NODE, ContextOptions, Library, Vocabulary
 from pplreg.engine.child.nodes import Hook
 from pplreg.engine.protocol import Device
-from pplreg.errors import PplregError
-from pplreg.settings import Settings
-from pplreg.trace import Array
 
 _ALL_LAYERS = 9999  # older engines do not read -1 as "all"
 _CONTEXT_PADDING = 256

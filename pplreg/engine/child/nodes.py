@@ -6,9 +6,9 @@ from collections import Counter
 
 import numpy as np
 
+from pplreg.core.trace import Array
 from pplreg.engine.child.library import Library, TensorFacts
 from pplreg.engine.protocol import Node, Nudge, backend_of
-from pplreg.trace import Array
 
 _NO_WORK = frozenset({b"NONE", b"VIEW", b"RESHAPE", b"PERMUTE", b"TRANSPOSE"})
 _ATTENTION = ("SOFT_MAX", "FLASH_ATTN_EXT")

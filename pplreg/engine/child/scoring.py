@@ -10,9 +10,9 @@ from itertools import pairwise
 import numpy as np
 import xxhash
 
+from pplreg.core.trace import TOP_TOKENS, Array, Trace
 from pplreg.engine.child.library import Figures
 from pplreg.engine.child.model import Context
-from pplreg.trace import TOP_TOKENS, Array, Trace
 
 _LOGITS_PER_TASK = 1 << 19  # below this, waking a thread costs more than it saves
 

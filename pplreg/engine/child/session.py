@@ -9,6 +9,9 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from pplreg.core.errors import PplregError
+from pplreg.core.settings import Settings
+from pplreg.core.trace import Array
 from pplreg.engine.child import log, tokenizing
 from pplreg.engine.child.divergence import LogitExchange
 from pplreg.engine.child.library import Library
@@ -17,9 +20,6 @@ from pplreg.engine.child.nodes import Census, Hook, Nudger
 from pplreg.engine.child.scoring import Scorer, Tap
 from pplreg.engine.child.watching import Watcher
 from pplreg.engine.protocol import Inventory, Job, Launch, Message, Nudge, RunInfo, Sighting, Usage, Watch
-from pplreg.errors import PplregError
-from pplreg.settings import Settings
-from pplreg.trace import Array
 
 _OVERLAP_LOGIT_BYTES = 1 << 30  # each further context holds another buffer of logits
 _FEEDING_THREADS = 2

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from pplreg.trace import Array
+from pplreg.core.trace import Array
 
 WINDOW, OVERLAP = 1 << 15, 1 << 12  # characters
 _EDGE = 128  # tokens at the end of a window, which its cut may have changed

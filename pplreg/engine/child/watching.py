@@ -9,12 +9,12 @@ from typing import IO, Self
 import numpy as np
 import xxhash
 
+from pplreg.core.errors import PplregError
+from pplreg.core.trace import Array
 from pplreg.engine.child.library import Library
 from pplreg.engine.child.nodes import Hook
 from pplreg.engine.protocol import Node, Sighting, Watch
 from pplreg.engine.tensor_error import measure_error
-from pplreg.errors import PplregError
-from pplreg.trace import Array
 
 _READ_AHEAD_BYTES = 1 << 30
 # These place or move the minus infinities that masks are made of.

@@ -1,0 +1,105 @@
+"""Runs one batch of a case, watched or not, and narrows a fault down when watching hides it."""
+
+import pickle
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from pplreg.commands.lab import Lab, Subject
+from pplreg.commands.variance import timeout_after
+from pplreg.core.trace import Trace
+from pplreg.engine.protocol import Job, Node, Sighting, Watch
+from pplreg.engine.runner import Engine, collect
+from pplreg.engine.supervisor import Child, EngineDied
+
+_MARKER_BYTES = 1 << 14
+_SPLITS_TRIED = 3
+
+
+class Budget:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.restart()
+
+    def restart(self) -> None:
+        self._end = time.monotonic() + self.seconds
+
+    @property
+    def spent(self) -> bool:
+        return time.monotonic() > self._end
+
+
+class Probe:
+    def __init__(self, lab: Lab, engine: Engine, job: Job, subject: Subject, batch: range) -> None:
+        # Two engines take turns on the same cores, so neither may spin while it waits.
+        self.job = replace(job, env=tuple(sorted({"OMP_WAIT_POLICY": "passive", **dict(job.env)}.items())))
+        self.lab, self.engine, self.subject, self.batch = lab, engine, subject, batch
+        self.tokens = subject.tokens[batch.start : batch.stop]
+        self.last_started: Node | None = None
+        self._opened: tuple[Child, bool] | None = None
+        self._slowest = 0.0
+
+    @property
+    def platform(self) -> str:
+        return self.engine.platform_of(self.job.backend)
+
+    def with_variable(self, name: str) -> "Probe":
+        job = replace(self.job, env=(*self.job.env, (name, "1")))
+        return Probe(self.lab, self.engine, job, self.subject, self.batch)
+
+    def restart(self) -> None:
+        self.engine.child_for(self.job).close()
+
+    def open(self, watched: bool) -> Child:
+        child = self.engine.child_for(self.job)
+        if self._opened != (child, watched):
+            child.timeout = self.engine.timeout
+            self.engine.open(self.job, watched=watched)
+            self._opened = (child, watched)
+        return child
+
+    def _pass(self, watched: bool, method: str, argument: object) -> tuple[Trace, Sighting]:
+        child, started = self.open(watched), time.monotonic()
+        if self._slowest:
+            child.timeout = timeout_after(self.lab, self._slowest)
+        answer = collect(child, [self.batch], method, self.tokens, argument)
+        self._slowest = max(self._slowest, time.monotonic() - started)
+        return answer
+
+    def unwatched(self) -> Trace:
+        return self._pass(False, "score", [range(len(self.tokens))])[0]
+
+    def watch(self, watch: Watch) -> tuple[Trace, Sighting]:
+        """If the engine dies while every node is watched, `last_started` is the node that it was at."""
+        if watch.keys is not None:
+            return self._pass(True, "watch", watch)
+        with tempfile.NamedTemporaryFile() as marker:
+            marker.truncate(_MARKER_BYTES)
+            try:
+                return self._pass(True, "watch", replace(watch, marker=Path(marker.name)))
+            except EngineDied:
+                written = Path(marker.name).read_bytes()
+                self.last_started = pickle.loads(written) if any(written) else None
+                raise
+
+    def watch_everything(self) -> tuple[Trace, Sighting]:
+        return self.watch(Watch(list_nodes=True, find_nonfinite=True))
+
+
+Side = Literal["left", "right"] | None
+
+
+def narrow(span: range, side_of: Callable[[int, int, int], Side], budget: Budget) -> range:
+    """Bisect the span. `side_of(before, middle, last)` is None if watching `middle` hides it all."""
+    while len(span) > 1 and not budget.spent:
+        centre = (span.start + span.stop - 2) / 2
+        for middle in sorted(span[:-1], key=lambda at: abs(at - centre))[:_SPLITS_TRIED]:
+            if side := side_of(span.start - 1, middle, span[-1]):
+                span = range(span.start, middle + 1) if side == "left" else range(middle + 1, span.stop)
+                break
+        else:
+            break
+    return span

@@ -1,0 +1,1 @@
+"""Plain values. They import nothing from the other layers."""

@@ -1,0 +1,137 @@
+"""The records that baselines and results share."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from pplreg.core.errors import PplregError
+from pplreg.core.settings import Settings
+from pplreg.engine.protocol import RunInfo
+from pplreg.store.files import read_text
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+
+class Tolerance(Record):
+    """What a suite sets in place of calibrated limits."""
+
+    total: Positive | None = None  # percent of perplexity
+    chunk: Positive | None = None  # percent of perplexity
+    scatter: Positive | None = None  # times the noise floor
+    variance: Positive | None = None  # nats of scatter between reruns
+    floor: Positive | None = None  # nats: the highest noise floor to accept
+
+
+class NoiseFloor(Record):
+    """What harmless perturbations do to a case. Sizes are in nats."""
+
+    scatter: Positive  # the mean distance of a token from its unperturbed self
+    spread: Positive  # the standard deviation of that distance, as a share of the mean
+    window_peak: Positive
+    token_peak: Positive
+    nll: Positive  # root mean square of the change
+    entropy: Positive
+    nll_correlation: Share  # between tokens of one chunk
+    entropy_correlation: Share
+    samples: Annotated[int, Field(gt=0)]
+    heavy_tails: bool = False
+
+
+class Identity(Record):
+    """Everything that must match for two traces to be compared."""
+
+    weights: str
+    quantized_from: str | None
+    tokens: str
+    settings: dict[str, int | str | bool | None]
+    env: dict[str, str]
+
+    @staticmethod
+    def settings_of(settings: Settings) -> dict[str, Any]:
+        """Without the threads, which vary by machine, or defaults, so that a new setting breaks nothing."""
+        defaults = asdict(Settings())
+        return {
+            key: value
+            for key, value in asdict(settings).items()
+            if value != defaults[key] and key != "threads"
+        }
+
+    def differences(self, other: "Identity") -> dict[str, tuple[object, object]]:
+        mine, theirs = (
+            {
+                "weights": side.weights,
+                **(asdict(Settings()) | side.settings),
+                **{f"env.{name}": value for name, value in side.env.items()},
+                "tokens": side.tokens,
+            }
+            for side in (self, other)
+        )
+        pairs = {key: (mine.get(key), theirs.get(key)) for key in mine | theirs}
+        return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+class EngineInfo(Record):
+    name: str
+    version: str | None
+    commit: str | None
+    dirty: bool | None
+    libraries: str  # a hash of their content
+    cpu_features: list[str]
+
+    def __str__(self) -> str:
+        commit = (
+            self.commit and f"commit {self.commit[:10]}{', with uncommitted edits' if self.dirty else ''}"
+        )
+        details = ", ".join(filter(None, (self.version, commit))) or f"libraries {self.libraries[:10]}"
+        return f"{self.name} ({details})"
+
+
+class Provenance(Record):
+    platform: str
+    engine: EngineInfo
+    run: RunInfo
+    tensor_types: dict[str, int]
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    place = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
+    if problem["type"] == "value_error":
+        return f"{'' if place == 'settings' else f'{place}: '}{problem['ctx']['error']}"
+    got = "" if problem["type"] == "missing" else f" (got {str(problem['input'])[:40]!r})"
+    return f"{place}: {problem['msg'].lower()}{got}"
+
+
+class FormatTooNew(PplregError):
+    """Unlike a corrupt file, this one must not be overwritten."""
+
+
+R = TypeVar("R", bound=Record)
+
+
+def read_record(kind: type[R], path: Path, what: str, version: int, limit: int, remedy: str) -> R:
+    """Read a versioned JSON file. A later format gets its migration here."""
+    text = read_text(path, what, limit)
+    try:
+        document = json.loads(text)
+        found = document.get("format") if isinstance(document, dict) else None
+        if isinstance(found, int) and found > version:
+            raise FormatTooNew(
+                f"{what} {path} has format {found}, but this pplreg reads {version}. Upgrade pplreg."
+            )
+        if found != version:
+            raise ValueError("it names no format version")
+        return kind.model_validate(document)
+    except (ValueError, RecursionError) as error:
+        cause = first_problem(error) if isinstance(error, ValidationError) else str(error)
+        if "\n<<<<<<< " in f"\n{text}":
+            cause = "it holds merge conflict markers"
+        raise PplregError(f"{what} {path} is corrupt: {cause}. {remedy}") from error

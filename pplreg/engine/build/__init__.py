@@ -1,0 +1,1 @@
+"""Finds or compiles an engine, and tells what its libraries hold."""

@@ -1,0 +1,149 @@
+"""Builds a checkout or a git ref with CMake, in the cache: the user's tree is never written to."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from pplreg.core.errors import PplregError
+from pplreg.engine.build import discovery
+from pplreg.engine.build.discovery import Build
+from pplreg.engine.build.staleness import refuse_stale
+from pplreg.engine.machine import usable_cpus
+from pplreg.store.files import cache_dir, key_of, locked, made_once
+
+_INHERITED = re.compile(
+    r"(GGML|LLAMA|BLA)_\w+|(AMD)?GPU_TARGETS|CUDAToolkit_ROOT|CMAKE_(BUILD_TYPE|PREFIX_PATH|TOOLCHAIN_FILE"
+    r"|OSX_\w+|(C|CXX|CUDA|HIP)_(COMPILER|COMPILER_LAUNCHER|HOST_COMPILER|ARCHITECTURES|FLAGS\w*))"
+)
+_EXTRAS = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
+_FORCED = ["-DBUILD_SHARED_LIBS=ON", "-DLLAMA_CURL=OFF", *(f"-DLLAMA_BUILD_{x}=OFF" for x in _EXTRAS)]
+# Ends the whole build once its standard input closes, as it does however this process stops.
+_DIE_WITH_PARENT = 'exec 3<&0; (read _ <&3; kill 0) & "$@" </dev/null'
+Say = Callable[[str], None]
+
+
+def cmake_options(own_build: Path | None) -> list[str]:
+    """The options of the user's own build, then CMAKE_ARGS, then what loading the result needs."""
+    configured = own_build is not None and (own_build / "CMakeCache.txt").is_file()
+    cache = discovery.cmake_cache(own_build) if own_build and configured else {}
+    inherited = [
+        f"-D{name}={value}"
+        for name, (kind, value) in sorted(cache.items())
+        if value
+        and not value.endswith("NOTFOUND")
+        and (kind == "UNINITIALIZED" or (kind not in ("INTERNAL", "STATIC") and _INHERITED.fullmatch(name)))
+    ]
+    return [
+        "-DCMAKE_BUILD_TYPE=Release",
+        *inherited,
+        *shlex.split(os.environ.get("CMAKE_ARGS", "")),
+        *_FORCED,
+    ]
+
+
+def _run(command: list[str], log: Path, source: Path) -> None:
+    with log.open("w") as output:
+        guarded = ["sh", "-c", _DIE_WITH_PARENT, "sh", *command]
+        with subprocess.Popen(
+            guarded, stdin=subprocess.PIPE, stdout=output, stderr=output, process_group=0
+        ) as process:
+            failed = process.wait()
+    if failed:
+        lines = log.read_text(errors="replace").splitlines()
+        errors = [line for line in lines if re.search(r"\berror\b", line, re.IGNORECASE)] or lines[-5:]
+        raise PplregError(f"{source} does not build. The whole log is {log}\n" + "\n".join(errors[:5]))
+
+
+def compile_checkout(source: Path, options: list[str], say: Say) -> Path:
+    """Build the `llama` target incrementally, and return the build folder."""
+    if not shutil.which("cmake"):
+        raise PplregError("building an engine needs CMake. Install it, for example with `pip install cmake`.")
+    folder = cache_dir("builds") / key_of(source, options)
+    log, configured = folder.with_suffix(".log"), folder / "configured"
+    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(usable_cpus())
+    with locked(folder):
+        wait = "" if configured.exists() else " (the first build takes minutes)"
+        say(f"building {source}{wait}; the log is {log}")
+        if not configured.exists():
+            _run(["cmake", "-S", str(source), "-B", str(folder), *options], log, source)
+            configured.touch()
+        _run(
+            ["cmake", "--build", str(folder), "--config", "Release", "--target", "llama", "-j", jobs],
+            log,
+            source,
+        )
+    return folder
+
+
+def find(name: str, headers: Path | None, rebuild: bool, say: Say) -> Build:
+    """The engine that --engine names, built first if it has no build or `rebuild` is set."""
+    root = Path(name).expanduser().resolve()
+    if name == discovery.BUNDLED:
+        return discovery.bundled(headers)
+    if not root.is_dir():
+        raise PplregError(
+            f"the engine {name} is not a folder. Name a checkout, a build or an install prefix."
+        )
+    source, built = discovery.layout(root)
+    if built and not rebuild:
+        build = discovery.inspect(name, built, source, headers)
+        refuse_stale(build)
+        return build
+    if source is None:
+        raise PplregError(f"{name} has no sources to build. Drop --build, or name a llama.cpp checkout.")
+    return discovery.inspect(name, compile_checkout(source, cmake_options(built), say), source)
+
+
+def find_reference(name: str, headers: Path | None, rebuild: bool, say: Say) -> Build:
+    """An engine other than the one under test. --build and --headers reach it only where it needs them."""
+    root = Path(name).expanduser().resolve()
+    rebuild = rebuild and root.is_dir() and discovery.layout(root)[0] is not None
+    try:
+        return find(name, None, rebuild, say)
+    except discovery.HeadersMissing:
+        return find(name, headers, rebuild, say)
+
+
+def _export(repository: Path, commit: str, tree: Path) -> None:
+    """Check a commit out through a private index, which rewrites only the files that differ."""
+    tree.mkdir(exist_ok=True)
+    git_dir = discovery.git(repository, "rev-parse", "--absolute-git-dir")
+    done = subprocess.run(
+        ["git", f"--git-dir={git_dir}", f"--work-tree={tree}", "read-tree", "--reset", "-u", commit],
+        env={**os.environ, "GIT_INDEX_FILE": str(tree.with_suffix(".index"))},
+        capture_output=True,
+        text=True,
+        cwd=tree,
+    )
+    if done.returncode:
+        raise PplregError(f"cannot check out {commit}: {done.stderr.strip()}. Fetch that commit first.")
+
+
+def find_ref(ref: str, engine_name: str, say: Say) -> Build:
+    """A git ref of the engine's checkout, built with the engine's options and kept as an install."""
+    root = Path(engine_name).expanduser().resolve()
+    repository, built = discovery.layout(root) if root.is_dir() else (None, None)
+    commit = repository and discovery.git(
+        repository, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}"
+    )
+    if not repository or not commit:
+        where = f"a git ref of {repository}" if repository else "a git ref, as --engine names no checkout"
+        raise PplregError(f"--against {ref} is neither a folder nor {where}. Check its spelling.")
+    options = cmake_options(built)
+
+    def install(prefix: Path) -> None:
+        tree = cache_dir("refs") / f"tree-{key_of(repository)}"
+        with locked(tree):
+            _export(repository, commit, tree)
+            made = discovery.inspect(ref, compile_checkout(tree, options, say), tree)
+            for include in made.includes:
+                shutil.copytree(include, prefix / "include", dirs_exist_ok=True)
+            shutil.copytree(made.backend_folder, prefix / "lib", symlinks=True)
+
+    prefix = made_once(cache_dir("refs") / f"{commit[:12]}-{key_of(options)}", install)
+    return replace(discovery.inspect(ref, prefix, None), commit=commit, dirty=False)

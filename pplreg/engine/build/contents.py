@@ -1,0 +1,61 @@
+"""What the bytes of an engine's libraries tell: their identity, and the variables that they could read."""
+
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+
+import xxhash
+
+from pplreg.engine.build.discovery import Build
+from pplreg.store.files import key_of
+
+_RUNTIME_VARIABLES = (
+    "GGML_",
+    "LLAMA_",
+    "CUDA_",
+    "CUBLAS_",
+    "NVIDIA_TF32",
+    "HIP_",
+    "OMP_",
+    "MKL_",
+    "OPENBLAS_",
+)
+_VARIABLE_NAME = re.compile(rb"\0([A-Z][A-Z0-9_]{4,63})(?=\0)")
+_SWITCH = re.compile(r"(GGML|LLAMA)_\w*(DISABLE\w*|SERIALIZE_SUBMISSIONS)")
+_LIKELIEST_SWITCHES = re.compile("FUSION|GRAPH|CONCURR|ASYNC")
+
+
+def _digest(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):  # a GPU library can run to a gigabyte
+            digest.update(block)
+    return digest.hexdigest()
+
+
+class Contents:
+    def __init__(self, build: Build) -> None:
+        self._paths = build.all_libraries()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return key_of([_digest(path) for path in self._paths])
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {name.decode() for path in self._paths for name in _VARIABLE_NAME.findall(path.read_bytes())}
+
+    def environment(self) -> dict[str, str]:
+        """The variables that are set, and that this engine or its runtimes could read."""
+        return {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith(_RUNTIME_VARIABLES) or name in self._names
+        }
+
+    def switches(self, backend: str) -> list[str]:
+        """The engine's own variables that turn an optimization of this backend off."""
+        own = {"vulkan": "VK", "rocm": "CUDA"}.get(backend, backend.upper())
+        names = [n for n in self._names if _SWITCH.fullmatch(n) and n.startswith((f"GGML_{own}_", "LLAMA_"))]
+        return sorted(names, key=lambda name: (not _LIKELIEST_SWITCHES.search(name), name))

@@ -1,0 +1,163 @@
+"""Finds an engine's libraries and headers in a checkout, a build folder or an install prefix."""
+
+import importlib.util
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from pplreg.core.errors import PplregError
+
+SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
+BUNDLED = "bundled"
+_LIBRARY_FOLDERS = (".", "bin", "lib", "lib64", "bin/Release", "bin/RelWithDebInfo", "bin/Debug")
+
+
+class HeadersMissing(PplregError):
+    pass
+
+
+@dataclass(frozen=True)
+class Build:
+    name: str  # how the user named it
+    libraries: tuple[Path, ...]  # in the order to load them, libllama last
+    backend_folder: Path
+    includes: tuple[Path, ...]
+    source: Path | None = None
+    commit: str | None = None
+    dirty: bool | None = None
+    version: str | None = None
+
+    def all_libraries(self) -> list[Path]:
+        """With the loadable backends, each file once."""
+        loadable = sorted(self.backend_folder.glob("libggml-*.so"))
+        return list({path.resolve(): path for path in (*self.libraries, *loadable)}.values())
+
+
+def git(folder: Path, *arguments: str) -> str | None:
+    try:
+        command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except FileNotFoundError:
+        return None
+    return done.stdout.strip() if done.returncode == 0 else None
+
+
+def is_checkout(folder: Path) -> bool:
+    return (folder / "CMakeLists.txt").is_file() and (folder / "include/llama.h").is_file()
+
+
+def cmake_cache(folder: Path) -> dict[str, tuple[str, str]]:
+    """The type and value of each entry of a build folder's CMake cache."""
+    text = (folder / "CMakeCache.txt").read_text(encoding="utf-8", errors="replace")
+    return {name: (kind, value) for name, kind, value in re.findall(r"(?m)^([\w.-]+):(\w+)=(.*)$", text)}
+
+
+def _source_of(build_folder: Path) -> Path | None:
+    cache = cmake_cache(build_folder)
+    named = [Path(cache[key][1]) for key in ("llama.cpp_SOURCE_DIR", "CMAKE_HOME_DIRECTORY") if key in cache]
+    return next((folder for folder in (*named, build_folder.parent) if is_checkout(folder)), None)
+
+
+def library_folder(root: Path) -> Path | None:
+    folders = (root / name for name in _LIBRARY_FOLDERS)
+    return next((folder for folder in folders if (folder / f"libllama{SUFFIX}").exists()), None)
+
+
+def layout(root: Path) -> tuple[Path | None, Path | None]:
+    """The checkout and the folder of built files that `root` stands for. Either may be missing."""
+    if not is_checkout(root):
+        configured = next((f for f in (root, root.parent) if (f / "CMakeCache.txt").is_file()), None)
+        if configured:
+            return _source_of(configured), configured
+        return (root.parent if is_checkout(root.parent) else None), root
+    folders = [
+        root,
+        *sorted(path for pattern in ("*/", "build/*/", "out/build/*/") for path in root.glob(pattern)),
+    ]
+    configured_folders = [folder for folder in folders if (folder / "CMakeCache.txt").is_file()]
+    builds = [
+        folder for folder in folders if folder.name != "bin" and library_folder(folder)
+    ] or configured_folders
+    if len(builds) > 1:
+        names = ", ".join(str(folder.relative_to(root)) for folder in builds)
+        raise PplregError(f"{root} holds several builds ({names}). Name one, as in --engine {builds[0]}")
+    return root, builds[0] if builds else None
+
+
+def _libraries(folder: Path) -> tuple[Path, ...]:
+    base, ggml, llama = (folder / f"lib{name}{SUFFIX}" for name in ("ggml-base", "ggml", "llama"))
+    for path in (base, ggml):
+        if not path.exists():
+            raise PplregError(f"{folder} has no {path.name}. Build the `llama` target, or pass --build.")
+    # A linked backend is named inside libggml. The others are loadable, and ggml picks among them.
+    names = ggml.read_bytes()
+    linked = [
+        p for p in sorted(folder.glob(f"libggml-*{SUFFIX}")) if p != base and f"{p.stem}.".encode() in names
+    ]
+    return (base, *linked, ggml, llama)
+
+
+def _includes(roots: list[Path]) -> tuple[Path, ...] | None:
+    for root in roots:
+        folders = [root, root / "include", root / "ggml/include", root.parent / "ggml/include"]
+        homes = [next((f for f in folders if (f / name).is_file()), None) for name in ("llama.h", "ggml.h")]
+        if homes[0] and homes[1]:
+            return tuple(dict.fromkeys((homes[0], homes[1])))
+    return None
+
+
+def _installed_version(prefixes: list[Path]) -> dict[str, str]:
+    for prefix in prefixes:
+        for config in prefix.glob("lib*/cmake/llama/llama-config.cmake"):
+            return dict(re.findall(r"set\(LLAMA_(BUILD_COMMIT|VERSION) +([\w.-]+)\)", config.read_text()))
+    return {}
+
+
+def inspect(name: str, built: Path, source: Path | None, headers: Path | None = None) -> Build:
+    folder = library_folder(built)
+    if folder is None:
+        if any(any(built.glob(f"{place}/libllama.a")) for place in ("src", "lib", "lib64")):
+            raise PplregError(
+                f"{built} is a static build, which cannot be loaded. Configure it with "
+                "-DBUILD_SHARED_LIBS=ON, or pass --build to have a shared copy built outside your tree."
+            )
+        raise PplregError(
+            f"no libllama{SUFFIX} in {built}. Name a llama.cpp checkout, its build folder or an install "
+            "prefix; if the build is unfinished, finish it or pass --build."
+        )
+    prefixes = [built, folder.parent]
+    includes = _includes([headers] if headers else [source] if source else prefixes)
+    if includes is None:
+        raise HeadersMissing(
+            f"no llama.h and ggml.h in {headers or source or built}. Struct layouts come from the build's "
+            "own headers: pass --headers with the checkout or include folder that it was built from."
+        )
+    homes = (folder, folder.parent / "bin", folder.parent / "lib/ggml")
+    backend_folder = next((home for home in homes if any(home.glob("libggml-cpu*"))), folder)
+    installed = _installed_version(prefixes)
+    commit, dirty = installed.get("BUILD_COMMIT"), None
+    if source and (source / ".git").exists() and (commit := git(source, "rev-parse", "HEAD")):
+        dirty = bool(git(source, "status", "--porcelain", "--untracked-files=no"))
+    return Build(
+        name, _libraries(folder), backend_folder, includes, source, commit, dirty, installed.get("VERSION")
+    )
+
+
+def bundled(headers: Path | None = None) -> Build:
+    """The engine in llama-cpp-python, whose wheel installs the headers beside the package."""
+    spec = importlib.util.find_spec("llama_cpp")
+    if spec is None or spec.origin is None:
+        raise PplregError("llama-cpp-python is not installed. Run `pip install llama-cpp-python==0.3.38`.")
+    package = Path(spec.origin).parent
+    found = inspect(BUNDLED, package, None, headers or package.parent / "include")
+    version = re.search(r'__version__ = "(.+)"', Path(spec.origin).read_text())
+    return Build(
+        BUNDLED,
+        found.libraries,
+        found.backend_folder,
+        found.includes,
+        commit=_installed_version([package.parent]).get("BUILD_COMMIT"),
+        version=f"llama-cpp-python {version[1] if version else 'of unknown version'}",
+    )

@@ -1,0 +1,210 @@
+"""Cases, and the TOML files that list them."""
+
+import fnmatch
+import itertools
+import math
+import re
+import tomllib
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from pplreg.core.errors import UsageError, suggest
+from pplreg.core.records import Tolerance, first_problem
+from pplreg.core.settings import Settings
+from pplreg.inputs import models
+from pplreg.inputs.corpus import SAMPLE, WIKITEXT
+from pplreg.store.files import read_text, shipped
+
+FORMAT = 1
+BUILT_IN = ("default", "full")
+MAX_CASES = 2000
+MAX_SUITE_BYTES = 1 << 20
+SETTING_KEYS = tuple(field.name for field in fields(Settings))
+Parity = Literal["cpu", "whole-chunk", "flash-attn"]
+Table = dict[str, Any]
+
+
+def _safe_id(text: str) -> str:
+    if not 0 < len(text) <= 120 or not text.isprintable() or text != text.strip():
+        raise ValueError("an id is 1 to 120 printable characters, with no space at either end")
+    return unicodedata.normalize("NFC", text)
+
+
+class Case(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    id: Annotated[str, AfterValidator(_safe_id)]
+    model: str
+    quantize: Annotated[str, AfterValidator(models.weight_type)] | None = None
+    corpus: str = WIKITEXT
+    offline_corpus: str | None = None
+    settings: Settings = Settings()
+    env: dict[Annotated[str, Field(pattern=r"^\w+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
+    requires: Literal["gpu", "multi-gpu", "cuda", "metal", "vulkan", "rocm"] | None = None
+    parity: tuple[Parity, ...] = ("cpu", "whole-chunk", "flash-attn")
+    tolerance: Tolerance = Tolerance()
+
+
+_CASE_KEYS = (set(Case.model_fields) - {"settings"}) | set(SETTING_KEYS)
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    cases: tuple[Case, ...]
+    built_in: bool = False
+
+    def select(self, patterns: Sequence[str] = (), shard: tuple[int, int] | None = None) -> list[Case]:
+        """A pattern is a whole id, else a glob, else a part of an id."""
+        chosen: set[str] = set()
+        ids = [case.id for case in self.cases]
+        for pattern in patterns:
+            glob = pattern.lower() if re.search(r"[*?\[]", pattern) else f"*{pattern.lower()}*"
+            matches = (
+                [pattern] if pattern in ids else [i for i in ids if fnmatch.fnmatchcase(i.lower(), glob)]
+            )
+            if not matches:
+                raise UsageError(f"-k {pattern} matches no case of {self.name}; {suggest(pattern, ids)}")
+            chosen.update(matches)
+        cases = [case for case in self.cases if not patterns or case.id in chosen]
+        if shard and shard[1] > len(cases):
+            raise UsageError(f"{len(cases)} cases cannot fill {shard[1]} shards. Use fewer.")
+        return cases[shard[0] - 1 :: shard[1]] if shard else cases
+
+
+def _refuse_unknown(table: Table, known: set[str], where: str) -> None:
+    for key in table:
+        if key not in known:
+            raise UsageError(f"{where}: unknown key {key!r}; {suggest(key, known)}")
+
+
+def _table(parent: Table, key: str, where: str) -> Table:
+    if not isinstance(table := parent.get(key, {}), dict):
+        raise UsageError(f"{where}: {key} must be a table, as in {key} = {{ name = value }}")
+    return table
+
+
+def make_case(values: Table, where: str) -> Case:
+    """A case from flat keys, as a suite file or the command line gives them."""
+    _refuse_unknown(values, _CASE_KEYS, where)
+    _refuse_unknown(_table(values, "tolerance", where), set(Tolerance.model_fields), f"{where}: tolerance")
+    settings = {
+        key: value.strip().lower() if isinstance(value, str) else value
+        for key, value in values.items()
+        if key in SETTING_KEYS
+    }
+    if isinstance(settings.get("flash_attn"), bool):
+        settings["flash_attn"] = "on" if settings["flash_attn"] else "off"
+    if settings.get("gpu_layers") in ("all", "auto"):
+        settings["gpu_layers"] = -1
+    for key, value in settings.items():
+        if isinstance(value, bool) and not isinstance(getattr(Settings, key), bool):
+            raise UsageError(f"{where}: {key} cannot be {str(value).lower()}")
+    rest = {key: value for key, value in values.items() if key not in SETTING_KEYS}
+    rest["env"] = {name: str(value) for name, value in _table(values, "env", where).items()}
+    try:
+        case = Case.model_validate({**rest, "settings": settings})
+        models.validate_name(case.model)
+    except ValidationError as error:
+        raise UsageError(f"{where}: {first_problem(error).replace('settings.', '')}") from error
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from error
+    return case
+
+
+def _expand(entry: Table, where: str) -> Iterator[Table]:
+    """One table for each combination of the matrix, with its values put into the id."""
+    matrix = _table(entry, "matrix", where)
+    _refuse_unknown(matrix, _CASE_KEYS - {"id", "env", "tolerance"}, f"{where}: matrix")
+    for key, options in matrix.items():
+        if not isinstance(options, list) or not options:
+            raise UsageError(f"{where}: matrix.{key} must be a list with at least one value")
+    if (size := math.prod(map(len, matrix.values()))) > MAX_CASES:
+        raise UsageError(
+            f"{where}: the matrix has {size:,} cases, over the limit of {MAX_CASES:,}. Split it."
+        )
+    for combination in itertools.product(*matrix.values()):
+        values = {key: value for key, value in entry.items() if key != "matrix"}
+        for key, value in zip(matrix, combination, strict=True):
+            values[key] = value
+            label = (models.short_name(str(value)) if key in ("model", "corpus") else str(value)).lower()
+            if isinstance(name := values.get("id"), str):
+                field = f"{{{key}}}"
+                values["id"] = name.replace(field, label) if field in name else f"{name}-{key}={label}"
+        yield values
+
+
+def _anchored(values: Table, aliases: Table, folder: Path) -> Table:
+    """Replace a model's alias, and read paths from the suite's folder."""
+    values = dict(values)
+    if empty := next((key for key, value in values.items() if value == ""), None):
+        raise UsageError(f"the case {values.get('id')!r} has an empty {empty}. Give it a value, or drop it.")
+    if isinstance(name := values.get("model"), str):
+        name = str(aliases.get(name, name))
+        values["model"] = str(folder / Path(name).expanduser()) if models.is_local(name) else name
+    for key in ("corpus", "offline_corpus"):
+        if isinstance(name := values.get(key), str) and name not in (WIKITEXT, SAMPLE):
+            values[key] = str(folder / Path(name).expanduser())
+    return values
+
+
+def _parse(path: Path) -> Table:
+    try:
+        document = tomllib.loads(read_text(path, "the suite", MAX_SUITE_BYTES, UsageError))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from error
+    if document.get("format", FORMAT) != FORMAT:
+        raise UsageError(
+            f"{path} has format {document['format']!r}. Upgrade pplreg, or write format = {FORMAT}"
+        )
+    _refuse_unknown(document, {"format", "include", "models", "defaults", "case"}, str(path))
+    return document
+
+
+def _cases(path: Path) -> Iterator[Case]:
+    document = _parse(path)
+    if "include" in document:
+        if document["include"] not in BUILT_IN:
+            raise UsageError(f"{path}: include must name a built-in suite: {' or '.join(BUILT_IN)}")
+        yield from load_suite(document["include"]).cases
+    defaults, aliases = (_table(document, key, str(path)) for key in ("defaults", "models"))
+    _refuse_unknown(defaults, _CASE_KEYS - {"id"}, f"{path}: [defaults]")
+    entries = document.get("case", [])
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise UsageError(f"{path}: start each case with [[case]], in double brackets")
+    for number, entry in enumerate(entries, 1):
+        where = f"{path}: case {entry.get('id', number)!r}"
+        nested = {
+            key: _table(defaults, key, where) | _table(entry, key, where) for key in ("env", "tolerance")
+        }
+        for values in _expand(defaults | entry | nested, where):
+            yield make_case(_anchored(values, aliases, path.absolute().parent), where)
+
+
+def load_suite(name: str | Path) -> Suite:
+    built_in = name in BUILT_IN
+    path = shipped("data") / f"{name}.toml" if built_in else Path(name).expanduser()
+    if not path.exists():
+        raise UsageError(f"there is no suite {name}. Name a TOML file, or one of {', '.join(BUILT_IN)}.")
+    cases: dict[str, Case] = {}
+    for case in _cases(path):
+        if cases.setdefault(case.id.casefold(), case) is not case:
+            raise UsageError(f"{path}: two cases have the id {case.id!r}. Rename one.")
+        if len(cases) > MAX_CASES:
+            raise UsageError(f"{path} has over {MAX_CASES:,} cases. Split it.")
+    if not cases:
+        raise UsageError(f"{path} has no cases. Add a [[case]] with an id and a model.")
+    return Suite(str(name), tuple(cases.values()), built_in)
+
+
+def single_case(model: str, **values: Any) -> Suite:
+    """A model with `score`'s flags stands for a suite of one case."""
+    quantize = values.get("quantize")
+    name = models.short_name(model) + (f"-{quantize.strip().lower()}" if quantize else "")
+    given = {key: value for key, value in values.items() if value is not None}
+    return Suite(name, (make_case({"id": name, "model": model, **given}, "the options"),))

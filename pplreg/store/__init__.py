@@ -1,0 +1,1 @@
+"""Baselines, results and caches on disk."""

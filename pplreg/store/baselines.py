@@ -1,0 +1,117 @@
+"""Accepted traces on disk: <folder>/<platform>/<corpus>/<case>.json, and arrays named by their content."""
+
+import glob
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import xxhash
+from pydantic import Field
+
+from pplreg.core import trace_codec
+from pplreg.core.errors import PplregError
+from pplreg.core.records import Identity, NoiseFloor, Provenance, Record, read_record
+from pplreg.core.trace import Trace
+from pplreg.store.files import cache_dir, key_of, locked, write_together
+
+FORMAT = 1
+SIZE_BUDGET = 1_000_000  # for one platform and corpus
+_MAX_JSON_BYTES, _MAX_ARRAY_BYTES = 16 << 20, 1 << 30
+_REMEDY = "Restore it from version control, or record it again with `pplreg refresh`."
+
+
+class BaselineFile(Record):
+    format: int = FORMAT
+    case: str
+    corpus: str
+    ppl: float
+    chunk_ppl: list[float]
+    floor: NoiseFloor
+    identity: Identity
+    provenance: Provenance
+    arrays: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    case: str
+    corpus: str
+    identity: Identity
+    provenance: Provenance
+    floor: NoiseFloor
+    trace: Trace
+
+
+def file_name(text: str) -> str:
+    """One safe path component for any text; a hash keeps apart those that had to be changed."""
+    safe = re.sub(r"[^A-Za-z0-9_=+.-]+", "-", text).strip("-.")[:100]
+    return text if safe == text and text else f"{safe or 'x'}-{key_of(text)[:8]}"
+
+
+def _arrays_path(path: Path, digest: str) -> Path:
+    return path.with_name(f"{path.stem}.{digest}.safetensors")
+
+
+class BaselineStore:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def folder(self, platform: str, corpus: str) -> Path:
+        return self.root / file_name(platform) / file_name(corpus)
+
+    def path(self, platform: str, corpus: str, case: str) -> Path:
+        return self.folder(platform, corpus) / f"{file_name(case)}.json"
+
+    def platforms(self, corpus: str) -> list[str]:
+        return sorted({path.parts[-3] for path in self.root.glob(f"*/{file_name(corpus)}/*.json")})
+
+    def load(self, platform: str, corpus: str, case: str) -> Baseline | None:
+        path = self.path(platform, corpus, case)
+        if not path.exists():
+            return None
+        stored = read_record(BaselineFile, path, "the baseline", FORMAT, _MAX_JSON_BYTES, _REMEDY)
+        arrays = _arrays_path(path, stored.arrays)
+        try:
+            if arrays.stat().st_size > _MAX_ARRAY_BYTES:
+                raise ValueError("it is over 1 GiB")
+            data = arrays.read_bytes()
+            if data.startswith(b"version https://git-lfs"):
+                raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
+            if xxhash.xxh3_64_hexdigest(data) != stored.arrays:
+                raise ValueError("its content does not match the hash in its name")
+            trace = trace_codec.decode(data)
+            if trace.first_nonfinite() or abs(trace.ppl / stored.ppl - 1) > 1e-5:
+                raise ValueError(f"its perplexity is {trace.ppl:.4f}, but {path.name} says {stored.ppl}")
+        except (OSError, ValueError, ZeroDivisionError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise PplregError(f"the baseline {arrays} is corrupt: {cause}. {_REMEDY}") from error
+        return Baseline(stored.case, stored.corpus, stored.identity, stored.provenance, stored.floor, trace)
+
+    def save(self, baselines: Sequence[Baseline]) -> None:
+        """New arrays go in beside the old, then each JSON file is switched by a rename."""
+        arrays: dict[Path, bytes] = {}
+        documents: dict[Path, bytes] = {}
+        for baseline in baselines:
+            path = self.path(baseline.provenance.platform, baseline.corpus, baseline.case)
+            data = trace_codec.encode(baseline.trace, for_baseline=True)
+            stored = BaselineFile(
+                case=baseline.case,
+                corpus=baseline.corpus,
+                ppl=round(baseline.trace.ppl, 6),
+                chunk_ppl=[round(ppl, 6) for ppl in baseline.trace.chunk_ppl],
+                floor=baseline.floor,
+                identity=baseline.identity,
+                provenance=baseline.provenance,
+                arrays=xxhash.xxh3_64_hexdigest(data),
+            )
+            arrays[_arrays_path(path, stored.arrays)] = data
+            documents[path] = f"{stored.model_dump_json(indent=1)}\n".encode()
+        with locked(cache_dir("locks") / key_of(self.root.resolve())):
+            write_together(arrays | documents)
+            for path in documents:
+                stem = glob.escape(path.stem)
+                for pattern in (f"{stem}.{'[0-9a-f]' * 16}.safetensors", f".{stem}.*.partial"):
+                    for leftover in set(path.parent.glob(pattern)) - set(arrays):
+                        leftover.unlink()
