@@ -144,12 +144,13 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all code, and strict mypy on the source. It needs no engine."""
+    """ruff on all code; strict mypy and the layers on the source. It needs no engine."""
     needs = [name for name in PROJECT["dependencies"] if name != ENGINE]
     session.install(*needs, *PROJECT["optional-dependencies"]["lint"])
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+    session.run("lint-imports", "--no-cache")
 
 
 @nox.session

@@ -29,6 +29,5 @@ def __getattr__(name: str) -> Any:
     """Import on first use: --help and the engine's child process also import this package."""
     if name not in __all__:
         raise AttributeError(f"module 'pplreg' has no attribute {name!r}")
-    return getattr(
-        import_module("pplreg.core.result" if name in ("Result", "Verdict") else "pplreg.api"), name
-    )
+    home = "pplreg.core.result" if name in ("Result", "Verdict") else "pplreg.api"
+    return getattr(import_module(home), name)

@@ -1,7 +1,6 @@
 """The commands as functions. Keywords are the command line's long flags, with underscores."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,58 +10,54 @@ from pplreg.commands import locate as locating
 from pplreg.commands import refresh as refreshing
 from pplreg.commands import score as scoring
 from pplreg.commands import variance as hunting
-from pplreg.commands.lab import Lab
 from pplreg.commands.merge import merge
 from pplreg.commands.options import Options
-from pplreg.core import result as results
+from pplreg.commands.workspace import Workspace
 from pplreg.core.errors import UsageError, suggest
 from pplreg.core.result import Result
 from pplreg.inputs.suite import Suite, load_suite, single_case
+from pplreg.store.results import load_result
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Name = str | Path
-_OPTIONS = {field.name for field in fields(Options)} - {"suite_arguments"}
-_CONVERSIONS = {"engine": str, "against": str, "corpus": str, "headers": Path, "baselines": Path}
+_OPTIONS = set(Options.model_fields) - {"suite_arguments"}
 
 
-def _prepare(suite: Name | None, keywords: dict[str, Any]) -> tuple[Lab, Suite]:
+def _prepare(suite: Name | None, keywords: dict[str, Any]) -> tuple[Workspace, Suite]:
     given = {name: value for name, value in keywords.items() if value is not None}
-    options = {
-        name: _CONVERSIONS.get(name, lambda same: same)(given.pop(name)) for name in _OPTIONS & set(given)
-    }
-    if isinstance(options.get("select"), str):
-        options["select"] = (options["select"],)
-    if "model" in given and suite is None:
-        chosen = single_case(str(given.pop("model")), **given)
-    elif given:
+    words = ("--suite", str(suite)) if suite else ()
+    options = Options.of(**{name: given.pop(name) for name in _OPTIONS & set(given)}, suite_arguments=words)
+    if "model" in given and suite is not None:
+        raise UsageError("a model stands for a suite of one case. Drop it, or drop the suite.")
+    if "model" in given:
+        return Workspace(options), single_case(str(given.pop("model")), **given)
+    if given:
         name = next(iter(given))
         raise UsageError(f"{name!r} is no option for a suite; {suggest(name, _OPTIONS)}")
-    else:
-        chosen = load_suite(suite or "default")
-    return Lab(Options(**options, suite_arguments=("--suite", str(suite)) if suite else ())), chosen
+    return Workspace(options), load_suite("default" if suite is None else suite)
 
 
 def check(suite: Name | None = None, **options: Any) -> Result:
     """Run a suite, or the one `model`, against its baselines or the engine `against`."""
-    lab, chosen = _prepare(suite, options)
-    with lab:
-        return checking.check(lab, chosen)
+    workspace, chosen = _prepare(suite, options)
+    with workspace:
+        return checking.check(workspace, chosen)
 
 
 def refresh(suite: Name | None = None, **options: Any) -> Result:
     """Record baselines. Nothing is written unless the result's exit code is 0."""
-    lab, chosen = _prepare(suite, options)
-    with lab:
-        return refreshing.refresh(lab, chosen)
+    workspace, chosen = _prepare(suite, options)
+    with workspace:
+        return refreshing.refresh(workspace, chosen)
 
 
 def score(model: Name, corpus: Name | None = None, **options: Any) -> Result:
     """One perplexity, by llama-perplexity's protocol."""
-    lab, chosen = _prepare(None, {"model": model, "corpus": corpus, **options})
-    with lab:
-        return scoring.score(lab, chosen)
+    workspace, chosen = _prepare(None, {"model": model, "corpus": corpus, **options})
+    with workspace:
+        return scoring.score(workspace, chosen)
 
 
 def variance(
@@ -75,28 +70,28 @@ def variance(
     **options: Any,
 ) -> Result:
     """Hunt nondeterminism and hangs."""
-    lab, chosen = _prepare(suite, options)
-    with lab:
-        return hunting.variance(lab, chosen, hunting.Hunt(runs, duration, load, vary_threads))
+    workspace, chosen = _prepare(suite, options)
+    with workspace:
+        return hunting.variance(workspace, chosen, hunting.Hunt(runs, duration, load, vary_threads))
 
 
 def locate(suite: Name | None = None, *, budget: float | None = None, **options: Any) -> Result:
     """Name the op behind a difference, in `culprits`."""
-    lab, chosen = _prepare(suite, options)
-    with lab:
-        return locating.locate(lab, chosen, budget)
+    workspace, chosen = _prepare(suite, options)
+    with workspace:
+        return locating.locate(workspace, chosen, budget)
 
 
 def ladder(model: Name, types: Sequence[str] | None = None, **options: Any) -> Result:
     """Compare precisions, in `rungs`."""
-    lab, chosen = _prepare(None, {"model": model, **options})
-    with lab:
-        return laddering.ladder(lab, chosen, types)
+    workspace, chosen = _prepare(None, {"model": model, **options})
+    with workspace:
+        return laddering.ladder(workspace, chosen, types)
 
 
 def load(path: Name, *more: Name) -> Result:
     """Open saved results, merged as `pplreg report` merges them."""
-    return merge([results.load_result(each) for each in (path, *more)])
+    return merge([load_result(each) for each in (path, *more)])
 
 
 def frame(result: Result, rows: str = "cases") -> "pd.DataFrame":

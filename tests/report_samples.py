@@ -21,7 +21,9 @@ from pplreg.core.result import (
 )
 from pplreg.core.trace import Trace
 from pplreg.judge import reruns
-from pplreg.judge.compare import Policy, compare
+from pplreg.judge.compare import Limits, compare
+from pplreg.report.comparisons import comparison_record
+from pplreg.report.reruns import describe
 
 MODEL = "generated://tiny"
 RUN = {"corpus": "sample", "ctx_size": 64, "batch_size": 64, "chunks": 4, "threads": 1}
@@ -51,7 +53,9 @@ def real(command: str) -> Result:
 
 
 def with_cases(*cases: CaseResult, **fields: object) -> Result:
-    return real("check").model_copy(update={"cases": list(cases), **fields})
+    return real("check").model_copy(
+        update={"cases": list(cases), "planned": [case.id for case in cases], **fields}
+    )
 
 
 def identical(name: str = "same") -> CaseResult:
@@ -71,7 +75,7 @@ def _moved(trace: Trace, nats: np.ndarray) -> Trace:
 
 def _judged(case: CaseResult, trace: Trace) -> CaseResult:
     case.trace, case.ppl, case.chunks = trace, finite(trace.ppl), chunks_of(trace, case.baseline_trace)
-    case.comparison = compare(case.baseline_trace, trace, case.baseline_floor, Policy())
+    case.comparison = comparison_record(compare(case.baseline_trace, trace, case.baseline_floor, Limits()))
     case.evidence = list(case.comparison.evidence)
     case.verdict = Verdict.REGRESSED if case.comparison.failed else Verdict.EQUIVALENT
     return case
@@ -137,7 +141,7 @@ def nondeterministic(name: str = "racy") -> CaseResult:
     traces = [case.trace] * 9 + [_moved(case.trace, _rounding(case))]
     passes = [reruns.Pass(trace, at // 5, 1, "after-same") for at, trace in enumerate(traces)]
     case.verdict, case.reruns = Verdict.NONDETERMINISTIC, reruns.summarize(passes, range(4), hangs=1)
-    case.evidence = reruns.describe(case.reruns)
+    case.evidence = describe(case.reruns)
     return case
 
 

@@ -122,7 +122,7 @@ def test_no_child_outlives_its_parent(cli, suite, faulty, monkeypatch, stop):
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as parent:
-        assert "whole" in parent.stderr.readline()
+        assert any("whole" in line for line in parent.stderr)
         time.sleep(2)
         children = psutil.Process(parent.pid).children()
         parent.send_signal(stop)

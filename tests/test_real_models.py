@@ -3,8 +3,8 @@
 import pytest
 
 import pplreg
-from pplreg.commands.lab import Lab
 from pplreg.commands.options import Options
+from pplreg.commands.workspace import Workspace
 from pplreg.inputs.corpus import load_corpus
 from pplreg.inputs.suite import load_suite
 
@@ -28,9 +28,13 @@ def test_float32_matches_transformers(case, wikitext):
 
 
 def test_the_sample_fills_the_longest_context(case):
-    with Lab(Options(backend="cpu")) as lab:
+    with Workspace(Options(backend="cpu")) as workspace:
         assert (
-            len(lab.engine.tokenize(lab.models.get(case.model, None).path, load_corpus("sample").text, None))
+            len(
+                workspace.engines.tested.tokenize(
+                    workspace.models.get(case.model, None).path, load_corpus("sample").text, None
+                )
+            )
             > 8192
         )
 
@@ -38,7 +42,7 @@ def test_the_sample_fills_the_longest_context(case):
 def test_windows_tokenize_as_the_whole_of_wikitext_does(case, wikitext):
     from llama_cpp import Llama
 
-    with Lab(Options(backend="cpu")) as lab:
-        model, text = lab.models.get(case.model, None).path, load_corpus("wikitext-2").text
+    with Workspace(Options(backend="cpu")) as workspace:
+        model, text = workspace.models.get(case.model, None).path, load_corpus("wikitext-2").text
         whole = Llama(str(model), vocab_only=True, verbose=False).tokenize(text.encode(), special=False)
-        assert lab.engine.tokenize(model, text, None).tolist() == whole
+        assert workspace.engines.tested.tokenize(model, text, None).tolist() == whole

@@ -17,7 +17,7 @@ from pplreg.inputs.identity import model_facts
 
 def reduce(logits, targets, vectorized=True):
     tokens = np.array([[0, *targets[:-1]]], np.int32)
-    figures = BatchFigures(tokens, 0, logits.shape[1], None)
+    figures = BatchFigures(tokens, 0, logits.shape[1])
     slots = figures.slots(range(len(logits)))
     reducer = load_reducer(native.compile_reducer(vectorized))
     reducer.pr_reduce(ctypes.byref(figures.struct), logits.ctypes.data, slots.ctypes.data, 0, len(logits))

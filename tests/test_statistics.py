@@ -7,10 +7,11 @@ from pplreg.core.result import CaseResult, Rung, Verdict
 from pplreg.core.settings import Settings
 from pplreg.core.trace import Trace
 from pplreg.judge import rungs
-from pplreg.judge.compare import FALSE_ALARM_RATE, Policy, compare
-from pplreg.judge.coverage import what_failures_share
+from pplreg.judge.compare import FALSE_ALARM_RATE, Limits, compare
 from pplreg.judge.floor import ceiling, measure_floor
 from pplreg.judge.reruns import rate_bound
+from pplreg.report.comparisons import comparison_record
+from pplreg.report.shared_paths import what_failures_share
 
 
 class Simulation:
@@ -42,7 +43,7 @@ class Simulation:
         )
 
     def judge(self, fault=lambda logits: logits):
-        return compare(self.reference, self.run(fault), self.floor, Policy())
+        return compare(self.reference, self.run(fault), self.floor, Limits())
 
 
 def failed(comparison):
@@ -58,14 +59,14 @@ def test_noise_raises_no_alarm_and_stays_far_from_the_limits(kind):
     )
     assert np.abs(shares).max() < 1
     # A rate of one in millions cannot be counted, but the spread shows how far off each limit is.
-    assert ((1 - np.abs(shares.mean(axis=0))) / shares.std(axis=0))[:3].min() > 0.9 * Policy().z()
+    assert ((1 - np.abs(shares.mean(axis=0))) / shares.std(axis=0))[:3].min() > 0.9 * Limits().z()
 
 
 def test_the_budget_of_false_alarms_is_spread_over_the_suite():
     from statistics import NormalDist
 
     for size in (1, 50, 2000):
-        assert 2 * NormalDist().cdf(-Policy(size).z()) * size * 24 <= FALSE_ALARM_RATE * 1.001
+        assert 2 * NormalDist().cdf(-Limits(size).z()) * size * 24 <= FALSE_ALARM_RATE * 1.001
 
 
 def disturbed(where, size):
@@ -114,7 +115,10 @@ def test_a_significant_but_tiny_bias_passes():
 
 
 def test_the_start_of_a_drift_is_reported():
-    assert "from position 188 on" in Simulation(0).judge(disturbed(np.s_[:, 60:], 1.0)).evidence[0]
+    assert (
+        "from position 188 on"
+        in comparison_record(Simulation(0).judge(disturbed(np.s_[:, 60:], 1.0))).evidence[0]
+    )
 
 
 def test_perturbations_that_change_no_bit_measure_nothing():

@@ -1,7 +1,7 @@
 """Plants changes in the CPU kernels, and prints what the gate makes of them. Exits 1 on a missed target."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.faults import engines, erratic, first_half, gate, hunts, second_half
@@ -13,16 +13,26 @@ EVERYTHING = (*first_half.CHANGES, *second_half.CHANGES, *erratic.CHANGES)
 PLAIN_RULES = (0.01, 0.02)
 LOCATE_TARGET = 0.9
 PARTS = ("gate", "variance", "locate", "locate-beside")
+Builds = Mapping[tuple[str, ...], Path]
 
 
-def report_gate(title: str, changes: Sequence[Change], target: float) -> bool:
-    scores = {change: gate.score(change) for change in changes}
+def _outcome(change: Change, score: gate.Score) -> str:
+    if score.failing:
+        return "caught" if change.kind == "fault" else "FALSE ALARM"
+    if score.unmeasured:
+        return "NOT MEASURED"
+    return "NO EFFECT" if not score.changed else "MISSED" if change.kind == "fault" else "passed"
+
+
+def report_gate(title: str, changes: Sequence[Change], target: float, built: Builds) -> bool:
+    recorded, scores = gate.baselines(built[()]), {}
     print(f"\n{title}\n{'change':26}{'kind':10}{'outcome':13} failing changed   x limit   max PPL")
-    for change, score in scores.items():
-        outcomes = ("MISSED", "caught") if change.kind == "fault" else ("passed", "FALSE ALARM")
-        outcome = outcomes[bool(score.failing)] if score.changed else "NO EFFECT"
+    for change in changes:
+        score = scores[change] = gate.score(change, built[change.cmake], recorded)
         figures = f"{len(score.failing):8}{score.changed:8}{score.margin:10.2f}{score.largest_change:10.2%}"
-        print(f"{change.name:26}{change.kind:10}{outcome:13}{figures}")
+        print(f"{change.name:26}{change.kind:10}{_outcome(change, score):13}{figures}", flush=True)
+        if score.unmeasured and not score.failing:
+            print(f"  {score.unmeasured[0]}")
     faults, harmless = ([c for c in changes if c.kind == kind] for kind in ("fault", "harmless"))
     rules = {"pplreg": {change for change in changes if scores[change].failing}}
     rules |= {
@@ -35,7 +45,8 @@ def report_gate(title: str, changes: Sequence[Change], target: float) -> bool:
             f"false alarms {len(failed & set(harmless))} of {len(harmless)}, missed: "
             f"{', '.join(missed) or 'none'}"
         )
-    return len(rules["pplreg"] & set(faults)) >= target * len(faults) and not rules["pplreg"] & set(harmless)
+    passed = all(_outcome(change, scores[change]) == "passed" for change in harmless)
+    return passed and len(rules["pplreg"] & set(faults)) >= target * len(faults)
 
 
 def report_variance(changes: Sequence[Change], engine: Path) -> bool:
@@ -67,19 +78,11 @@ def main() -> int:
     arguments = parser.parse_args()
     parts = arguments.part or PARTS
     chosen = [change for change in EVERYTHING if not arguments.only or change.name in arguments.only]
-    to_run = (
-        gate.missing([change for change in chosen if change.kind != "erratic"])
-        if parts != ["variance"]
-        else []
-    )
-    # With every trace at hand, judging again needs no engine.
-    built = engines.build(EVERYTHING, to_run) if to_run or parts != ["gate"] else {}
-    if to_run:
-        gate.run_all(to_run, built)
+    built = engines.build(EVERYTHING, chosen if "gate" in parts else [])
     met = []
     for title, (changes, target) in HALVES.items():
         if "gate" in parts and (selected := [change for change in changes if change in chosen]):
-            met.append(report_gate(title, selected, target))
+            met.append(report_gate(title, selected, target, built))
     if "variance" in parts:
         met.append(report_variance(chosen, built[()]))
     for part, beside in (("locate", ()), ("locate-beside", hunts.BESIDE)):

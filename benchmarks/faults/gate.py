@@ -1,111 +1,79 @@
-"""Runs the default suite against each change, and judges the kept traces again."""
+"""Runs the gate itself on the default suite against each change. Runs are kept, so judging again is quick."""
 
 import os
 import shutil
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from benchmarks.faults.planting import Change
-from pplreg.commands import references
-from pplreg.commands.check import Checker
+from pplreg.checks.plan import CHECKS
 from pplreg.commands.each_case import each_case
-from pplreg.commands.lab import Lab
+from pplreg.commands.gate import Gate
 from pplreg.commands.options import Options
 from pplreg.commands.refresh import refresh
-from pplreg.core.result import CaseResult, Comparison, Result, Verdict, load_result
-from pplreg.engine.machine import usable_cpus
+from pplreg.commands.workspace import Workspace
+from pplreg.core.runs import Role
 from pplreg.inputs.suite import load_suite
-from pplreg.judge.compare import OTHER_KERNELS, Policy, compare
-from pplreg.store.baselines import BaselineStore
-from pplreg.store.files import cache_dir, key_of, made_once, shipped
+from pplreg.store.files import cache_dir, key_of, made_once, shipped, stamp
 
 SUITE = load_suite("default")
+# These changes give the same bits on every run, so reruns could only double the time.
+_CHECKS = {name: check for name, check in CHECKS.items() if name != "rerun"}
 
 
 @dataclass(frozen=True)
 class Score:
     failing: list[str]
+    unmeasured: list[str]
     changed: int  # cases with other bits
     margin: float  # the largest share of a limit that any measure reached
     largest_change: float  # of a case's perplexity
-
-
-def folder() -> Path:
-    """Traces are kept for as long as the suite stays the same."""
-    return cache_dir("faults") / f"traces-{key_of([case.model_dump() for case in SUITE.cases])}"
 
 
 def baselines(engine: Path) -> Path:
     """Recorded on the planted build with nothing switched on."""
 
     def record(target: Path) -> None:
-        shutil.copytree(shipped("baselines"), target)  # cases with the same bits then need no calibration
-        with Lab(Options(engine=str(engine), baselines=target, backend="cpu")) as lab:
-            result = refresh(lab, SUITE)
-        if result.exit_code:
+        shutil.copytree(shipped("baselines"), target)
+        with Workspace(Options.of(engine=engine, baselines=target, backend="cpu", threads=1)) as workspace:
+            result = refresh(workspace, SUITE)
+        if not result:
             raise SystemExit(
                 f"the unchanged build fails: {[c.evidence for c in result.cases if c.exit_code][:1]}"
             )
 
-    folder().mkdir(exist_ok=True)
-    return made_once(folder() / "baselines", record)
+    key = key_of([case.model_dump() for case in SUITE.cases], stamp(sorted(engine.glob("bin/lib*"))))
+    return made_once(cache_dir("faults") / f"baselines-{key}", record)
 
 
-def _trace_path(change: Change) -> Path:
-    return folder() / f"{change.name}-{key_of(change.edits, change.cmake)}.json"
+@contextmanager
+def _switched_on(change: Change) -> Iterator[None]:
+    os.environ["PLANTED"] = change.name
+    try:
+        yield
+    finally:
+        del os.environ["PLANTED"]
 
 
-def _run(change: Change, engine: Path, recorded: Path) -> None:
-    def run(target: Path) -> None:
-        os.environ.update(PLANTED=change.name, OMP_WAIT_POLICY="passive")
-        with Lab(Options(engine=str(engine), baselines=recorded, backend="cpu", threads=1)) as lab:
-            # These changes give the same bits on every run, so reruns could only double the time.
-            checker = Checker(lab, SUITE, references.stored(lab, SUITE), diagnose=False, reruns=False)
-            result = each_case(lab, "check", SUITE, checker)
-        if unmeasured := [case.evidence for case in result.cases if case.exit_code == 125]:
-            raise SystemExit(f"{change.name} could not be measured: {unmeasured[0]}")
-        target.write_text(result.to_json())
-        print(f"ran {change.name}", flush=True)
-
-    made_once(_trace_path(change), run)
-
-
-def missing(changes: Sequence[Change]) -> list[Change]:
-    return [change for change in changes if not _trace_path(change).exists()]
-
-
-def run_all(changes: Sequence[Change], engines: dict[tuple[str, ...], Path]) -> None:
-    recorded = baselines(engines[()])
-    with ProcessPoolExecutor(usable_cpus()) as pool:
-        for future in [pool.submit(_run, change, engines[change.cmake], recorded) for change in changes]:
-            future.result()
-
-
-def _judged_again(case: CaseResult) -> list[Comparison]:
-    # Always the strict limits of one platform, also for a build that counts as another.
-    size = len(SUITE.cases)
-    assert case.baseline_provenance and case.corpus
-    baseline = BaselineStore(folder() / "baselines").load(
-        case.baseline_provenance.platform, case.corpus, case.id
-    )
-    pairs = [(case.baseline_trace, case.trace, baseline.floor if baseline else None, Policy(size))]
-    pairs += [(case.trace, twin.trace, twin.floor, Policy(size, OTHER_KERNELS)) for twin in case.parity]
-    return [compare(old, new, floor, policy) for old, new, floor, policy in pairs if old and new and floor]
-
-
-def kept(change: Change) -> Result:
-    return load_result(_trace_path(change))
-
-
-def score(change: Change) -> Score:
-    cases = [case for case in kept(change).cases if case.verdict is not Verdict.SKIPPED]
-    comparisons = {case.id: _judged_again(case) for case in cases}
-    shares = [abs(m.value) / m.limit for judged in comparisons.values() for c in judged for m in c.measures]
+@cache
+def score(change: Change, engine: Path, recorded: Path) -> Score:
+    options = Options.of(engine=engine, baselines=recorded, backend="cpu", threads=1)
+    with _switched_on(change), Workspace(options) as workspace:
+        gate = Gate(workspace, SUITE, diagnose=False, checks=_CHECKS, cached_roles=list(Role))
+        result = each_case(workspace, "check", SUITE, gate)
+    ran = [case for case in result.cases if case.trace]
+    comparisons = [
+        each for case in ran for each in (case.comparison, *(p.comparison for p in case.parity)) if each
+    ]
     return Score(
-        failing=[name for name, judged in comparisons.items() if not judged or any(c.failed for c in judged)],
-        changed=sum(case.verdict is not Verdict.IDENTICAL for case in cases),
-        margin=max(shares, default=0),
-        largest_change=max(abs(case.change) if case.change is not None else float("inf") for case in cases),
+        failing=[case.id for case in result.cases if case.exit_code == 1],
+        unmeasured=[f"{case.id}: {case.evidence[0]}" for case in result.cases if case.exit_code == 125],
+        changed=sum(not case.comparison or bool(case.comparison.measures) for case in ran),
+        margin=max((abs(m.value) / m.limit for each in comparisons for m in each.measures), default=0),
+        largest_change=max(
+            (float("inf") if case.change is None else abs(case.change) for case in ran), default=0
+        ),
     )

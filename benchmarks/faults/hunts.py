@@ -10,7 +10,8 @@ from pathlib import Path
 
 from benchmarks.faults import gate
 from benchmarks.faults.planting import Change
-from pplreg.core.result import Result, Verdict, load_result
+from pplreg.core.result import Result, Verdict
+from pplreg.store.results import load_result
 
 SMALL_CASE = "head128-f16"
 LOCATE_SECONDS = 120
@@ -38,11 +39,11 @@ def _pplreg(planted: Sequence[str], *arguments: str | Path) -> tuple[Result, flo
 
 def locate(change: Change, engine: Path, beside: Sequence[str]) -> tuple[str, bool, float]:
     """The op ranked first, whether that is right and in time, and the seconds taken."""
-    failing = (
-        [_CASES.get(change.name, SMALL_CASE)] if change.kind == "erratic" else gate.score(change).failing
-    )
+    recorded = gate.baselines(engine)
+    erratic = [_CASES.get(change.name, SMALL_CASE)]
+    failing = erratic if change.kind == "erratic" else gate.score(change, engine, recorded).failing
     case = ["-k", failing[0]] if failing else []  # the first that `check` reports
-    options = ["--engine", engine, "--baselines", gate.baselines(engine)]
+    options = ["--engine", engine, "--baselines", recorded]
     result, seconds = _pplreg([change.name, *beside], "locate", *case, *map(str, options))
     first = result.culprits[0].op if result.culprits else "none"
     return first, first in change.ops and seconds <= LOCATE_SECONDS, seconds

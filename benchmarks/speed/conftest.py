@@ -1,13 +1,12 @@
 """The engine and the peer that every benchmark shares, and the table of ratios at the end."""
 
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from benchmarks.faults.engines import pinned_source
-from pplreg.commands.lab import Lab
 from pplreg.commands.options import Options
+from pplreg.commands.workspace import Workspace
 from pplreg.engine.machine import usable_cpus
 from pplreg.store.files import cache_dir
 
@@ -39,16 +38,16 @@ def _build_pinned(backend):
 
 
 @pytest.fixture(scope="session")
-def lab(pytestconfig):
+def workspace(pytestconfig):
     backend, headers = pytestconfig.getoption("backend"), pytestconfig.getoption("headers")
     engine = pytestconfig.getoption("engine") or _build_pinned(backend)
-    with Lab(Options(engine=engine, headers=headers and Path(headers), backend=backend)) as opened:
+    with Workspace(Options.of(engine=engine, headers=headers, backend=backend)) as opened:
         yield opened
 
 
 @pytest.fixture
-def gpu(lab):
-    if lab.engine.backend == "cpu":
+def gpu(workspace):
+    if workspace.engines.tested.backend == "cpu":
         pytest.skip("this target is for a GPU")
 
 

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import psutil
 
+from pplreg.core.case import WIKITEXT
 from pplreg.engine.machine import default_threads
-from pplreg.inputs.corpus import WIKITEXT, load_corpus
+from pplreg.inputs.corpus import load_corpus
 from pplreg.store.files import cache_dir
 
 PPLREG = [sys.executable, "-m", "pplreg"]
@@ -53,19 +54,23 @@ def median_seconds(outcomes):
     return statistics.median(outcome.seconds for outcome in outcomes)
 
 
-def commands(lab, model, *flags):
+def commands(workspace, model, *flags):
     """Ours and the peer's, with the same build, model, text and flags."""
     text = cache_dir("scratch") / "wiki.test.raw"
     text.write_text(load_corpus(WIKITEXT).text + "\n", encoding="utf-8")
     shared = ["-m", model, "-f", text, "-t", default_threads(), *flags]
-    build, options = lab.engine.build, lab.options
+    build, options = workspace.engines.tested.build, workspace.options
     folder = build.libraries[-1].parent
     peer = next(
         path for home in (folder, folder.parent / "bin") if (path := Path(home, "llama-perplexity")).exists()
     )
     engine = ["--engine", options.engine, *(["--headers", options.headers] if options.headers else [])]
-    offload = ["-dev", "none"] if lab.engine.backend == "cpu" else ["-ngl", "999"]
-    return [*PPLREG, "score", *engine, "--backend", lab.engine.backend, *shared], [peer, *offload, *shared]
+    offload = ["-dev", "none"] if workspace.engines.tested.backend == "cpu" else ["-ngl", "999"]
+    return [*PPLREG, "score", *engine, "--backend", workspace.engines.tested.backend, *shared], [
+        peer,
+        *offload,
+        *shared,
+    ]
 
 
 def in_turn(benchmark, rounds, ours, peer):

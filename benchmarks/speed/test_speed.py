@@ -1,30 +1,42 @@
 """Speed and memory targets, each measured beside llama-perplexity in one run."""
 
+from contextlib import closing
+from dataclasses import replace
+
 import pytest
 
 from benchmarks.speed.processes import PPLREG, commands, in_turn, median_seconds, run
+from pplreg.core.case import WIKITEXT
+from pplreg.core.runs import Job
 from pplreg.core.settings import Settings
-from pplreg.inputs.corpus import WIKITEXT, load_corpus
+from pplreg.engine.machine import default_threads
+from pplreg.inputs.corpus import load_corpus
 from pplreg.inputs.suite import load_suite
 
 SMOLLM2 = load_suite("default").select(["smollm2-q4_0"])[0].model
 TRACE_BYTES_PER_TOKEN = 56
 
 
-def decoding_alone(lab, model, settings):
+def decoding_alone(workspace, model, settings):
     """The seconds spent inside the engine's decode calls: the limit for any scorer."""
-    tokens = lab.chunks(lab.engine, model, load_corpus(WIKITEXT), settings.ctx_size, settings.chunks)
-    seconds = lab.engine.score(lab.engine.job(model.path, settings, {}), tokens).usage.decode_seconds
-    lab.engine.restart()
-    return seconds
+    engine = workspace.engines.tested
+    tokens = workspace.prepare.chunks(
+        engine, model, load_corpus(WIKITEXT), settings.ctx_size, settings.chunks
+    )
+    job = Job(model.path, replace(settings, threads=default_threads()), engine.backend)
+    with closing(engine.worker_for(job)) as worker:
+        worker.open(job)
+        return worker.score(tokens, settings.batches(len(tokens)))[1].decode_seconds
 
 
 @pytest.fixture
-def race(lab, benchmark, pytestconfig, target):
+def race(workspace, benchmark, pytestconfig, target):
     def measure(title, model, settings, least):
         flags = ["-ub", settings.ubatch_size, *(["--chunks", settings.chunks] if settings.chunks else [])]
-        ours, peer = in_turn(benchmark, pytestconfig.getoption("rounds"), *commands(lab, model.path, *flags))
-        limit = benchmark.extra_info["decoding_alone_seconds"] = decoding_alone(lab, model, settings)
+        ours, peer = in_turn(
+            benchmark, pytestconfig.getoption("rounds"), *commands(workspace, model.path, *flags)
+        )
+        limit = benchmark.extra_info["decoding_alone_seconds"] = decoding_alone(workspace, model, settings)
         figures = f"pplreg {ours:.2f} s, llama-perplexity {peer:.2f} s, decoding alone {limit:.2f} s"
         target(f"{title}: {peer / ours:.2f} times as fast, target {least} ({figures})", peer / ours >= least)
 
@@ -32,26 +44,30 @@ def race(lab, benchmark, pytestconfig, target):
 
 
 @pytest.mark.parametrize(("ubatch", "least"), [(2048, 1.6), (512, 1.3)])
-def test_all_of_wikitext(lab, gpu, race, ubatch, least):
+def test_all_of_wikitext(workspace, gpu, race, ubatch, least):
     race(
-        f"SmolLM2 Q4_0, ubatch {ubatch}", lab.models.get(SMOLLM2, "Q4_0"), Settings(ubatch_size=ubatch), least
+        f"SmolLM2 Q4_0, ubatch {ubatch}",
+        workspace.models.get(SMOLLM2, "Q4_0"),
+        Settings(ubatch_size=ubatch),
+        least,
     )
 
 
-def test_large_vocabulary(lab, gpu, race):
-    race("vocabulary 150,000", lab.models.get("generated://vocab150k", "F16"), Settings(chunks=592), 2)
+def test_large_vocabulary(workspace, gpu, race):
+    race("vocabulary 150,000", workspace.models.get("generated://vocab150k", "F16"), Settings(chunks=592), 2)
 
 
-def test_where_the_engine_is_the_limit(lab, race):
-    if lab.engine.backend != "cpu":
+def test_where_the_engine_is_the_limit(workspace, race):
+    if workspace.engines.tested.backend != "cpu":
         pytest.skip("this target is for the CPU")
-    race("CPU, 16 chunks", lab.models.get(SMOLLM2, "Q4_0"), Settings(chunks=16), 0.97)
+    race("CPU, 16 chunks", workspace.models.get(SMOLLM2, "Q4_0"), Settings(chunks=16), 0.97)
 
 
-def test_peak_memory(lab, target):
-    model = lab.models.get("generated://vocab150k", "F16")
+def test_peak_memory(workspace, target):
+    model = workspace.models.get("generated://vocab150k", "F16")
     ours, peer = (
-        run(c, watch_memory=True).peak_bytes for c in commands(lab, model.path, "-c", 8192, "--chunks", 1)
+        run(c, watch_memory=True).peak_bytes
+        for c in commands(workspace, model.path, "-c", 8192, "--chunks", 1)
     )
     figures = f"pplreg {ours / 1e9:.2f} GB, llama-perplexity {peer / 1e9:.2f} GB"
     target(
@@ -60,9 +76,11 @@ def test_peak_memory(lab, target):
     )
 
 
-def test_ten_times_the_chunks(lab, target):
-    model = lab.models.get("generated://tiny", "F16")
-    few, many = (run(commands(lab, model.path, "--chunks", n)[0], watch_memory=True) for n in (100, 1000))
+def test_ten_times_the_chunks(workspace, target):
+    model = workspace.models.get("generated://tiny", "F16")
+    few, many = (
+        run(commands(workspace, model.path, "--chunks", n)[0], watch_memory=True) for n in (100, 1000)
+    )
     growth, traces = many.peak_bytes - few.peak_bytes, 900 * 255 * TRACE_BYTES_PER_TOKEN
     target(
         f"ten times the chunks: {many.seconds / few.seconds:.1f} times the time, target 10",

@@ -1,19 +1,21 @@
 """From parsed arguments to a workflow, and from its result to reports and an exit code."""
 
 import math
+import sys
 from argparse import Namespace
-from dataclasses import fields
 from pathlib import Path
 
-from pplreg.cli.parser import REPORTS, SETTING_FLAGS
-from pplreg.commands.lab import Lab
+from pplreg.cli import outputs, streams
+from pplreg.cli.parser import SETTING_FLAGS
 from pplreg.commands.options import Options
-from pplreg.core.errors import UsageError
-from pplreg.core.result import Result, load_result
+from pplreg.commands.workspace import Workspace
+from pplreg.core.errors import PplregError, UsageError
+from pplreg.core.result import Result
 from pplreg.core.trace import Trace
 from pplreg.inputs.suite import Suite, load_suite, single_case
-from pplreg.report import saving, terminal
+from pplreg.report import annotations, saving, terminal
 from pplreg.report.progress import TerminalProgress
+from pplreg.store.results import load_result
 
 
 def _suite(arguments: Namespace) -> tuple[Suite, list[str]]:
@@ -46,55 +48,51 @@ def _suite(arguments: Namespace) -> tuple[Suite, list[str]]:
 
 
 def _options(arguments: Namespace, suite_words: list[str]) -> Options:
-    given = {field.name: getattr(arguments, field.name, None) for field in fields(Options)}
-    for name, value in given.items():
-        if value == "":  # as from an unset shell variable, which must not quietly mean the default
-            raise UsageError(
-                f"--{'file' if name == 'corpus' else name} is empty. Give it a value, or drop it."
-            )
-    given |= {"select": tuple(given["select"] or ()), "suite_arguments": tuple(suite_words)}
-    return Options(**{name: value for name, value in given.items() if value is not None})
+    given = {name: getattr(arguments, name, None) for name in Options.model_fields}
+    return Options.of(**given | {"suite_arguments": suite_words})
 
 
-def _score(lab: Lab, suite: Suite) -> Result:
+def _score(workspace: Workspace, suite: Suite) -> Result:
     from pplreg.commands.score import score
 
     means: list[float] = []
 
     def show(batch: Trace) -> None:
         means.extend(batch.nll.mean(axis=1).tolist())
-        lab.progress.tick(f"[{len(means)}]{math.exp(min(sum(means) / len(means), 700)):.4f}")
+        workspace.progress.tick(f"[{len(means)}]{math.exp(min(sum(means) / len(means), 700)):.4f}")
 
-    return score(lab, suite, show)
+    return score(workspace, suite, show)
 
 
-def _measure(arguments: Namespace, lab: Lab, suite: Suite) -> Result:
+def _measure(arguments: Namespace, workspace: Workspace, suite: Suite) -> Result:
     """Each workflow is imported only when it is asked for."""
     match arguments.command:
         case "score":
-            return _score(lab, suite)
+            return _score(workspace, suite)
         case "check":
             from pplreg.commands.check import check
 
-            return check(lab, suite)
+            return check(workspace, suite)
         case "refresh":
             from pplreg.commands.refresh import refresh
 
-            return refresh(lab, suite)
+            return refresh(workspace, suite)
         case "variance":
             from pplreg.commands.variance import Hunt, variance
 
             return variance(
-                lab, suite, Hunt(arguments.runs, arguments.duration, arguments.load, arguments.vary_threads)
+                workspace,
+                suite,
+                Hunt(arguments.runs, arguments.duration, arguments.load, arguments.vary_threads),
             )
         case "locate":
             from pplreg.commands.locate import locate
 
-            return locate(lab, suite, arguments.budget)
+            return locate(workspace, suite, arguments.budget)
         case _:
             from pplreg.commands.ladder import ladder
 
-            return ladder(lab, suite, None if arguments.types is None else arguments.types.split(","))
+            return ladder(workspace, suite, None if arguments.types is None else arguments.types.split(","))
 
 
 def _from_saved(arguments: Namespace) -> Result:
@@ -117,31 +115,36 @@ def _from_saved(arguments: Namespace) -> Result:
         raise UsageError("--from accepts a whole saved run. Drop the options that choose cases or an engine.")
     if len({result.platform for result in results}) > 1:
         raise UsageError("these results are from several platforms. Accept one platform at a time.")
-    return accept(merge(results), arguments.baselines)
+    return accept(merge(results), Options.of(baselines=arguments.baselines).baselines)
 
 
 def _doctor(arguments: Namespace) -> int:
     from pplreg.commands.doctor import doctor
 
-    with TerminalProgress() as progress, Lab(_options(arguments, []), progress) as lab:
-        findings = doctor(lab)
+    with TerminalProgress() as progress, Workspace(_options(arguments, []), progress) as workspace:
+        lines = doctor(workspace)
     console = terminal.make_console()
-    for finding in findings:
-        text = f"{finding.topic:14}{'REFUSED: ' if finding.problem else ''}{finding.text}"
+    for line in lines:
+        text = f"{line.topic:14}{'REFUSED: ' if line.problem else ''}{line.text}"
         for part in text.split("\n"):
-            terminal.line(console, part, "red" if finding.problem else None)
-    return 125 if any(finding.problem for finding in findings) else 0
+            terminal.line(console, part, "red" if line.problem else None)
+    return 125 if any(line.problem for line in lines) else 0
 
 
-def _report_paths(arguments: Namespace) -> dict[str, Path]:
-    paths = {kind: path for kind in REPORTS if (path := getattr(arguments, kind))}
-    for kind, path in paths.items():  # found out now, not after minutes of scoring
-        if (
-            path.is_dir()
-            or not next(parent for parent in path.absolute().parents if parent.exists()).is_dir()
-        ):
-            raise UsageError(f"--{kind.replace('_', '-')} {path} cannot be a file. Name another.")
-    return paths
+def _deliver(result: Result, arguments: Namespace, paths: dict[str, Path]) -> int:
+    """A report that cannot be written spoils a pass, but never hides a failure."""
+    errors = [str(error) for error in saving.save(result, paths)]
+    try:
+        terminal.show(result, terminal.make_console())
+        print(annotations.render(result) if arguments.annotations else "", end="", flush=True)
+    except OSError as error:
+        streams.silence(sys.stdout)
+        if isinstance(error, BrokenPipeError) and not errors:
+            return result.exit_code or streams.BROKEN_PIPE
+        errors.append(f"cannot write to standard output: {error.strerror}")
+    for text in errors:
+        print(f"pplreg: error: {text}", file=sys.stderr)
+    return result.exit_code or (PplregError.exit_code if errors else 0)
 
 
 def run(arguments: Namespace) -> int:
@@ -152,19 +155,11 @@ def run(arguments: Namespace) -> int:
 
         print(init(arguments.models, arguments.quantize, arguments.output))
         return 0
-    paths = _report_paths(arguments)
+    paths = outputs.report_paths(arguments)
     if getattr(arguments, "results", None):
         result = _from_saved(arguments)
     else:
         suite, words = _suite(arguments)
-        with TerminalProgress() as progress, Lab(_options(arguments, words), progress) as lab:
-            result = _measure(arguments, lab, suite)
-    try:
-        saving.save(result, paths)
-    finally:
-        terminal.show(result, terminal.make_console())
-    if arguments.annotations:
-        from pplreg.report.annotations import render
-
-        print(render(result), end="")
-    return result.exit_code
+        with TerminalProgress() as progress, Workspace(_options(arguments, words), progress) as workspace:
+            result = _measure(arguments, workspace, suite)
+    return _deliver(result, arguments, paths)

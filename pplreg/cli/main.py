@@ -5,7 +5,9 @@ import signal
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
+from pplreg.cli import outputs, streams
 from pplreg.cli.parser import make_parser
 from pplreg.core.errors import PplregError
 
@@ -22,7 +24,8 @@ def _interrupt(*_: object) -> None:
     """Unwind, but do not wait for a library's download threads. Every write is atomic, so leaving is safe."""
 
     def leave() -> None:
-        os.write(2, b"\x1b[?25h" if sys.stderr.isatty() else b"")  # the status line hid the cursor
+        with suppress(OSError):
+            os.write(2, b"\x1b[?25h" if os.isatty(2) else b"")  # the status line hid the cursor
         os._exit(_INTERRUPTED)
 
     deadline = threading.Timer(_UNWIND_SECONDS, leave)
@@ -32,9 +35,15 @@ def _interrupt(*_: object) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if arguments is None else arguments
+    with streams.harmless_stderr(), outputs.old_reports_set_aside(words):
+        return _main(words)
+
+
+def _main(words: Sequence[str]) -> int:
     parser = make_parser()
-    parsed = parser.parse_args(arguments)
-    for word in sys.argv[1:] if arguments is None else arguments:
+    parsed = parser.parse_args(words)
+    for word in words:
         if any("\ud800" <= char <= "\udfff" for char in word):  # it could not be stored in a result
             parser.error(f"{word!a} is not valid UTF-8. Rename it, or use a link.")
     if parsed.version:
@@ -57,8 +66,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("interrupted", _INTERRUPTED)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        streams.silence(sys.stdout)
+        return streams.BROKEN_PIPE
     except OSError as error:
         return _fail(f"error: {error}. Check that path's permissions and free space.", PplregError.exit_code)
     except Exception:

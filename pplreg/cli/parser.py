@@ -59,6 +59,12 @@ def _shard(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
+def _folder(text: str) -> Path:
+    if not text:  # as from an unset shell variable, which must not quietly mean this folder
+        raise argparse.ArgumentTypeError("it is empty. Give it a value, or drop it.")
+    return Path(text)
+
+
 def _model(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("one model")
     group.add_argument(
@@ -96,7 +102,7 @@ def _engine(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="a llama.cpp checkout, build folder or install prefix (PPLREG_ENGINE, else the bundled one)",
     )
-    group.add_argument("--headers", type=Path, metavar="DIR", help="its headers, if they are elsewhere")
+    group.add_argument("--headers", type=_folder, metavar="DIR", help="its headers, if they are elsewhere")
     group.add_argument("--build", action="store_true", help="build it first, outside its tree")
     group.add_argument(
         "--backend",
@@ -114,7 +120,7 @@ def _engine(parser: argparse.ArgumentParser) -> None:
 def _baselines(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--baselines",
-        type=Path,
+        type=_folder,
         default=Path("baselines"),
         metavar="DIR",
         help="where baselines are kept (./baselines)",
@@ -126,6 +132,12 @@ def _against(parser: argparse.ArgumentParser) -> None:
         "--against",
         metavar="DIR|REF",
         help="a second engine, `bundled`, or a git ref of the engine's checkout, in place of baselines",
+    )
+
+
+def _jobs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-j", "--jobs", type=int, metavar="N", help="how many cases run at once (as cores and memory allow)"
     )
 
 
@@ -164,6 +176,7 @@ def make_parser() -> argparse.ArgumentParser:
         *running,
         _baselines,
         _against,
+        _jobs,
     )
     check.add_argument("--exact", action="store_true", help="demand the same bits, as for a refactoring")
     check.add_argument("--fail-fast", action="store_true", help="stop at the first failing case")
@@ -173,7 +186,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="measure noise floors too, so that `refresh --from` can accept the result",
     )
 
-    refresh = command("refresh", "record baselines", *running, _baselines)
+    refresh = command("refresh", "record baselines", *running, _baselines, _jobs)
     refresh.add_argument(
         "--from",
         dest="results",
@@ -200,7 +213,7 @@ def make_parser() -> argparse.ArgumentParser:
     variance.add_argument("--vary-threads", action="store_true", help="use other thread counts too")
     variance.add_argument("--fail-fast", action="store_true", help="stop after the first failing case")
 
-    locate = command("locate", "name the op behind a difference", *running, _baselines, _against)
+    locate = command("locate", "name the op behind a difference", *running, _baselines, _against, _jobs)
     locate.add_argument(
         "--budget", "--duration", type=float, metavar="SECONDS", help="how long to search (90)"
     )

@@ -5,11 +5,12 @@ import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from pplreg.commands.lab import Lab, engine_info
+from pplreg.commands.workspace import Workspace
+from pplreg.core.case import SAMPLE, WIKITEXT
 from pplreg.core.errors import PplregError
 from pplreg.engine import native
 from pplreg.engine.machine import default_threads
-from pplreg.inputs.corpus import SAMPLE, WIKITEXT, load_corpus
+from pplreg.inputs.corpus import load_corpus
 from pplreg.store.baselines import BaselineStore
 from pplreg.store.files import cache_dir, cache_root, shipped
 
@@ -17,19 +18,19 @@ Rows = Iterator[tuple[str, str]]
 
 
 @dataclass(frozen=True)
-class Finding:
+class Line:
     topic: str
     text: str
     problem: bool = False
 
 
-def _tools(lab: Lab) -> Rows:
+def _tools(workspace: Workspace) -> Rows:
     yield "compiler", " ".join(native.compiler())
     yield "cmake", shutil.which("cmake") or "not found; only --build and --against REF need it"
 
 
-def _engine(lab: Lab) -> Rows:
-    engine = lab.engine
+def _engine(workspace: Workspace) -> Rows:
+    engine = workspace.engines.tested
     if engine.build.source:
         yield "sources", str(engine.build.source)
     yield (
@@ -38,7 +39,7 @@ def _engine(lab: Lab) -> Rows:
         f"{engine.build.libraries[-1].parent}",
     )
     yield "headers", ", ".join(map(str, engine.build.includes))
-    yield "engine", str(engine_info(engine))
+    yield "engine", str(engine.info)
     for device in engine.inventory.devices:
         yield "device", f"{device.name}: {device.description} ({device.backend})"
     yield "CPU features", " ".join(engine.inventory.cpu_features)
@@ -46,7 +47,7 @@ def _engine(lab: Lab) -> Rows:
     for backend in engine.idle_gpu_backends:
         yield "missing", f"{backend} is built in, but sees no device; check its driver"
     yield "platform", engine.platform
-    for label, root in (("baselines", lab.options.baselines), ("shipped", shipped("baselines"))):
+    for label, root in (("baselines", workspace.options.baselines), ("shipped", shipped("baselines"))):
         counts = {
             corpus: len(list(BaselineStore(root).folder(engine.platform, corpus).glob("*.json")))
             for corpus in (WIKITEXT, SAMPLE)
@@ -54,13 +55,13 @@ def _engine(lab: Lab) -> Rows:
         yield label, f"{root}: " + ", ".join(f"{count} for {corpus}" for corpus, count in counts.items())
 
 
-def _others(lab: Lab) -> Rows:
-    yield "quantizer", str(engine_info(lab.bundled))
-    if lab.against:
-        yield "against", f"{engine_info(lab.against)} on {lab.against.platform}"
+def _others(workspace: Workspace) -> Rows:
+    yield "quantizer", str(workspace.engines.bundled.info)
+    if workspace.engines.against:
+        yield "against", f"{workspace.engines.against.info} on {workspace.engines.against.platform}"
 
 
-def _caches(lab: Lab) -> Rows:
+def _caches(workspace: Workspace) -> Rows:
     models = list(cache_dir("models").glob("*.gguf"))
     size = sum(path.lstat().st_size for path in cache_root().rglob("*"))
     free = shutil.disk_usage(cache_root()).free
@@ -70,7 +71,7 @@ def _caches(lab: Lab) -> Rows:
     )
 
 
-def _corpus(lab: Lab) -> Rows:
+def _corpus(workspace: Workspace) -> Rows:
     named = os.environ.get("PPLREG_WIKITEXT")
     if named or (cache_dir("corpora") / "wiki.test.raw").exists():
         load_corpus(WIKITEXT)
@@ -79,19 +80,19 @@ def _corpus(lab: Lab) -> Rows:
         yield WIKITEXT, "not cached; it is fetched on first use, or read from PPLREG_WIKITEXT"
 
 
-def doctor(lab: Lab) -> list[Finding]:
-    examinations: dict[str, Callable[[Lab], Rows]] = {
+def doctor(workspace: Workspace) -> list[Line]:
+    examinations: dict[str, Callable[[Workspace], Rows]] = {
         "tools": _tools,
         "engine": _engine,
         "other engines": _others,
         "cache": _caches,
         WIKITEXT: _corpus,
     }
-    findings: list[Finding] = []
+    lines: list[Line] = []
     for topic, examine in examinations.items():
         try:
-            for row in examine(lab):
-                findings.append(Finding(*row))
+            for row in examine(workspace):
+                lines.append(Line(*row))
         except PplregError as error:
-            findings.append(Finding(topic, str(error), problem=True))
-    return findings
+            lines.append(Line(topic, str(error), problem=True))
+    return lines

@@ -1,62 +1,111 @@
-"""Runs one step for each case of a suite. Whatever happens to one case, the others still run."""
+"""Examines the cases of a suite, side by side. Whatever happens to one, the others still run."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
 
-from pplreg.commands.lab import Lab, engine_info, record_failure
+from pplreg.commands.verdicts import interrupted, judged, plain_record
+from pplreg.commands.workspace import Workspace
+from pplreg.core.case import Case
 from pplreg.core.errors import PplregError, UsageError
-from pplreg.core.result import CaseResult, Result, Verdict
-from pplreg.inputs.suite import Case, Suite
-
-Step = Callable[[Case, CaseResult], None]
-
-
-def _grouped(cases: Sequence[Case]) -> list[Case]:
-    """Cases that can share a process and a loaded model, next to each other."""
-    order: dict[object, int] = {}
-    keys = {case.id: (tuple(sorted(case.env.items())), case.model, case.quantize) for case in cases}
-    for key in keys.values():
-        for length in (1, 2, 3):
-            order.setdefault(key[:length], len(order))
-    return sorted(cases, key=lambda case: [order[keys[case.id][:length]] for length in (1, 2, 3)])
+from pplreg.core.findings import Findings, Skipped
+from pplreg.core.result import CaseResult, Command, Result
+from pplreg.inputs.suite import Suite
+from pplreg.report import evidence
 
 
-def _start(lab: Lab, result: Result) -> None:
-    result.platform, result.engine = lab.engine.platform, engine_info(lab.engine)
-    lab.confirm_backend()
-    if lab.against:
-        result.against = engine_info(lab.against)
-        _ = lab.against.backend  # refuses a backend that it lacks
+class Examiner(Protocol):
+    def plan(self, cases: Sequence[Case]) -> tuple[Sequence[Case], int]:
+        """The order in which to start the cases, and how many may run at once."""
+
+    def __call__(self, case: Case) -> Findings: ...
+
+    def stop(self) -> None:
+        """End whatever still runs."""
 
 
-def each_case(lab: Lab, command: Any, suite: Suite, step: Step, first: Sequence[str] = ()) -> Result:
-    options = lab.options
+def _start_engines(workspace: Workspace) -> dict[str, object]:
+    engine = workspace.engines.tested
+    started: dict[str, object] = {"platform": engine.platform, "engine": engine.info}
+    workspace.confirm_backend()
+    if against := workspace.engines.against:
+        _ = against.backend  # refuses a backend that it lacks
+        started["against"] = against.info
+    return started
+
+
+def _in_order(
+    cases: Sequence[Case],
+    jobs: int,
+    work: Callable[[Case], CaseResult],
+    stop: Callable[[], None],
+    fail_fast: bool,
+) -> dict[str, CaseResult]:
+    """Results are taken in the order of the plan, so where --fail-fast stops does not depend on timing."""
+    done: dict[str, CaseResult] = {}
+    failed_at = len(cases)
+
+    def unless_stopped(at: int) -> CaseResult | None:
+        nonlocal failed_at
+        result = work(cases[at]) if at < failed_at else None
+        if fail_fast and result and result.exit_code == 1:
+            failed_at = min(failed_at, at)
+        return result
+
+    with ThreadPoolExecutor(jobs) as threads:
+        # A single job stays on the caller's thread, where Ctrl-C reaches it.
+        results = (threads.map if jobs > 1 else map)(unless_stopped, range(len(cases)))
+        try:
+            for result in results:
+                assert result is not None
+                done[result.id] = result
+                if fail_fast and result.exit_code == 1:
+                    break
+        finally:
+            failed_at = 0
+            stop()
+    return done
+
+
+def each_case(workspace: Workspace, command: Command, suite: Suite, examine: Examiner) -> Result:
+    options = workspace.options
     cases = options.cases(suite)
     planned = [case.id for case in suite.select(options.select)]
     result = Result(command=command, suite=suite.name, shard=options.shard, planned=planned)
     try:
-        _start(lab, result)
+        result = result.model_copy(update=_start_engines(workspace))
+        order, jobs = examine.plan([case for case in cases if workspace.can_run(case)])
     except UsageError:
         raise
-    except PplregError as error:
-        result.cases = [
-            CaseResult(id=case.id, verdict=Verdict.ERROR, evidence=[str(error)]) for case in cases
-        ]
-        return result
-    done: dict[str, CaseResult] = {}
-    for number, case in enumerate(sorted(_grouped(cases), key=lambda case: case.id not in first), 1):
-        outcome = done[case.id] = CaseResult(id=case.id)
-        if reason := lab.skip_reason(case):
-            outcome.verdict, outcome.evidence = Verdict.SKIPPED, [reason]
-            continue
-        lab.progress.step(f"[{number}/{len(cases)}] {case.id}")
+    except (PplregError, OSError) as error:
+        return result.model_copy(
+            update={"cases": [plain_record(case.id, interrupted(error)) for case in cases]}
+        )
+    notes: dict[str, list[str | None]] = {}
+    numbers = itertools.count(1)
+
+    def work(case: Case) -> CaseResult:
+        workspace.progress.step(f"[{next(numbers)}/{len(order)}] {case.id}")
         try:
-            step(case, outcome)
-        except PplregError as error:
-            record_failure(outcome, error)
-        if options.fail_fast and outcome.exit_code == 1 and number < len(cases):
-            if command != "locate":
-                lab.notes.append(f"stopped at the first failure: {len(cases) - number} cases did not run")
-            break
-    result.cases, result.notes = [done[case.id] for case in cases if case.id in done], lab.notes
-    return result
+            findings = examine(case)
+        except (PplregError, OSError) as error:
+            findings = {"scoring": [interrupted(error)]}
+        notes[case.id] = [evidence.note(finding) for found in findings.values() for finding in found]
+        return judged(workspace, command, case, findings)
+
+    done = _in_order(order, jobs, work, examine.stop, options.fail_fast)
+    told = [*workspace.notes, *(note for case in cases if case.id in done for note in notes[case.id] if note)]
+    if len(done) < len(order) and command != "locate":
+        told.append(f"stopped at the first failure: {len(order) - len(done)} cases did not run")
+    done |= {
+        case.id: plain_record(case.id, Skipped(str(case.requires)))
+        for case in cases
+        if not workspace.can_run(case)
+    }
+    return result.model_copy(
+        update={
+            "cases": [done[case.id] for case in cases if case.id in done],
+            "notes": list(dict.fromkeys(told)),
+        }
+    )

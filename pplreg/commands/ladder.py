@@ -2,21 +2,26 @@
 
 import tempfile
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from pplreg.commands.lab import Lab, engine_info, record_failure, record_trace
+from pplreg.checks.prepared import whole_machine_job
+from pplreg.commands.verdicts import interrupted, plain_record
+from pplreg.commands.workspace import Workspace
+from pplreg.core.case import Case
 from pplreg.core.errors import PplregError, UsageError
-from pplreg.core.result import CaseResult, Result, Rung
+from pplreg.core.findings import Finding, NotApplicable, Scored
+from pplreg.core.models import Model, weight_type
+from pplreg.core.result import Result, Rung, finite
+from pplreg.core.runs import Usage
 from pplreg.core.trace import Array, Trace
-from pplreg.engine.protocol import Usage
-from pplreg.engine.runner import collect
-from pplreg.engine.supervisor import EngineDied
-from pplreg.inputs.models import Model, weight_type
-from pplreg.inputs.suite import Case, Suite
+from pplreg.engine.supervisor import EngineDied, failure_of
+from pplreg.inputs.suite import Suite
 from pplreg.judge import rungs as judge
+from pplreg.report import evidence
 from pplreg.store.files import cache_dir
 
 DEFAULT_TYPES = ("F32", "BF16", "F16", "Q8_0", "Q6_K", "Q4_K_M", "Q4_0")
@@ -33,15 +38,14 @@ class _Climb:
     """What one rung has given so far."""
 
     rung: Rung
-    result: CaseResult
+    finding: Finding = field(default_factory=NotApplicable)
     model: Model | None = None
     traces: list[Trace] = field(default_factory=list)
     divergences: list[Array] = field(default_factory=list)
     usages: list[Usage] = field(default_factory=list)
 
     def fail(self, error: PplregError) -> None:
-        record_failure(self.result, error)
-        self.rung.problem = str(error)
+        self.finding, self.rung.problem = interrupted(error), evidence.failure(failure_of(error))
 
 
 def _types(names: Sequence[str]) -> list[str]:
@@ -63,30 +67,34 @@ def _precision(climb: _Climb) -> float:
     )
 
 
-def _run_window(lab: Lab, case: Case, climb: _Climb, tokens: Array, logits: Path) -> None:
+def _run_window(workspace: Workspace, case: Case, climb: _Climb, tokens: Array, logits: Path) -> None:
     assert climb.model is not None
-    engine = lab.engine
-    engine.restart()  # so that the peak memory is this rung's alone
-    job = engine.job(climb.model.path, case.settings, case.env)
-    engine.open(job, measure_memory=True)
-    batches = job.settings.batches(len(tokens))
-    trace, (usage, divergence) = collect(
-        engine.child_for(job), batches, "exchange_logits", tokens, logits, climb.rung.reference
-    )
+    job = whole_machine_job(workspace.engines.tested, climb.model, case)
+    with closing(
+        workspace.engines.tested.worker_for(job)
+    ) as worker:  # a fresh one, so that the peak memory is this rung's alone
+        worker.open(job, measure_memory=True)
+        trace, (usage, divergence) = worker.collect(
+            job.settings.batches(len(tokens)), "exchange_logits", tokens, logits, climb.rung.reference
+        )
     climb.traces.append(trace)
     climb.usages.append(usage)
     climb.divergences.append(divergence)
 
 
-def _run(lab: Lab, case: Case, climbs: list[_Climb]) -> None:
+def _run(workspace: Workspace, case: Case, climbs: list[_Climb]) -> None:
     """`climbs` starts with the reference, whose logits are kept for a window of chunks at a time."""
     reference, settings = climbs[0], case.settings
     assert reference.model is not None
-    tokens = lab.chunks(
-        lab.engine, reference.model, lab.corpus(case), settings.ctx_size, settings.chunks or DEFAULT_CHUNKS
+    tokens = workspace.prepare.chunks(
+        workspace.engines.tested,
+        reference.model,
+        workspace.prepare.corpus(case),
+        settings.ctx_size,
+        settings.chunks or DEFAULT_CHUNKS,
     )
     if len(tokens) < (settings.chunks or 0):
-        lab.note(f"the corpus fills only {len(tokens)} of the {settings.chunks} chunks asked for")
+        workspace.note(f"the corpus fills only {len(tokens)} of the {settings.chunks} chunks asked for")
     batch_bytes = (
         4
         * reference.model.facts.vocabulary
@@ -97,12 +105,12 @@ def _run(lab: Lab, case: Case, climbs: list[_Climb]) -> None:
     with tempfile.NamedTemporaryFile(dir=cache_dir("scratch")) as logits:
         for start in range(0, len(tokens), window):
             for climb in (climb for climb in climbs if not climb.rung.problem):
-                lab.progress.step(
+                workspace.progress.step(
                     f"{climb.rung.type}: chunks {start + 1}-{min(start + window, len(tokens))} of "
                     f"{len(tokens)}"
                 )
                 try:
-                    _run_window(lab, case, climb, tokens[start : start + window], Path(logits.name))
+                    _run_window(workspace, case, climb, tokens[start : start + window], Path(logits.name))
                 except EngineDied as death:
                     death.chunks = death.chunks and range(
                         start + death.chunks.start, start + death.chunks.stop
@@ -117,7 +125,7 @@ def _run(lab: Lab, case: Case, climbs: list[_Climb]) -> None:
 def _conclude(climb: _Climb, reference: Trace) -> None:
     assert climb.model is not None
     rung, trace, usages = climb.rung, Trace.join(climb.traces), climb.usages
-    record_trace(climb.result, trace, None if rung.reference else reference)
+    climb.finding = Scored(trace, baseline_trace=None if rung.reference else reference)
     rung.tensor_types, rung.file_bytes = climb.model.facts.tensor_types, climb.model.facts.file_bytes
     rung.host_bytes = max(usage.host_bytes for usage in usages)
     rung.device_bytes = max(
@@ -126,30 +134,23 @@ def _conclude(climb: _Climb, reference: Trace) -> None:
     rung.tokens_per_second = sum(usage.tokens for usage in usages) / sum(
         usage.decode_seconds for usage in usages
     )
-    rung.ppl = climb.result.ppl
+    rung.ppl = finite(trace.ppl)
     judge.fill(rung, reference, trace, np.concatenate(climb.divergences))
 
 
-def ladder(lab: Lab, suite: Suite, type_names: Sequence[str] | None = None) -> Result:
-    (case,) = lab.options.cases(suite)
-    climbs = [
-        _Climb(Rung(type=name), CaseResult(id=f"{case.id}-{name.lower()}"))
-        for name in _types(type_names or DEFAULT_TYPES)
-    ]
-    result = Result(
-        command="ladder", suite=suite.name, platform=lab.engine.platform, engine=engine_info(lab.engine)
-    )
-    result.cases, result.rungs, result.notes = [c.result for c in climbs], [c.rung for c in climbs], lab.notes
-    lab.confirm_backend()
-    source = lab.model(case)
+def ladder(workspace: Workspace, suite: Suite, type_names: Sequence[str] | None = None) -> Result:
+    (case,) = workspace.options.cases(suite)
+    climbs = [_Climb(Rung(type=name)) for name in _types(type_names or DEFAULT_TYPES)]
+    workspace.confirm_backend()
+    source = workspace.prepare.model(case)
     if narrow := set(source.facts.tensor_types) - {"f32", "f16", "bf16"}:
-        lab.note(
+        workspace.note(
             f"the model is already quantized ({', '.join(sorted(narrow))}), "
             "so no rung is more precise than that"
         )
     for climb in climbs:
         try:
-            climb.model = lab.models.quantized(source, climb.rung.type, case.id)
+            climb.model = workspace.models.quantized(source, climb.rung.type, case.id)
         except PplregError as error:
             climb.fail(error)
     while sound := sorted(
@@ -157,7 +158,7 @@ def ladder(lab: Lab, suite: Suite, type_names: Sequence[str] | None = None) -> R
     ):
         sound[0].rung.reference = True
         try:
-            _run(lab, case, sound)
+            _run(workspace, case, sound)
         except BrokenReference:  # start again from the next most precise
             sound[0].rung.reference = False
             if not sound[0].rung.problem:
@@ -169,5 +170,13 @@ def ladder(lab: Lab, suite: Suite, type_names: Sequence[str] | None = None) -> R
             if not climb.rung.problem:
                 _conclude(climb, Trace.join(sound[0].traces))
         break
-    judge.rank(result.rungs)
-    return result
+    judge.rank(rungs := [climb.rung for climb in climbs])
+    return Result(
+        command="ladder",
+        suite=suite.name,
+        platform=workspace.engines.tested.platform,
+        engine=workspace.engines.tested.info,
+        notes=workspace.notes,
+        cases=[plain_record(f"{case.id}-{climb.rung.type.lower()}", climb.finding) for climb in climbs],
+        rungs=rungs,
+    )

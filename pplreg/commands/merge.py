@@ -2,25 +2,56 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import chain
 
+from pplreg.commands.verdicts import plain_record
 from pplreg.core.errors import PplregError
-from pplreg.core.result import CaseResult, Result, Verdict
-from pplreg.judge.coverage import what_failures_share
+from pplreg.core.findings import Interrupted
+from pplreg.core.records import EngineInfo
+from pplreg.core.result import Result
+from pplreg.core.runs import RunFailure
+from pplreg.report.shared_paths import what_failures_share
+
+
+def _corpora_differ(parts: list[Result]) -> bool:
+    """A suite may name several corpora, but each must have been one text throughout."""
+    cases = [[case for case in part.cases if case.corpus] for part in parts]
+    texts: dict[str, set[object]] = defaultdict(set)
+    if all(case.corpus_source for part in cases for case in part):
+        for case in chain(*cases):
+            assert case.corpus_source is not None
+            texts[case.corpus_source.declared].add((case.corpus, case.corpus_source.digest))
+        return any(len(found) > 1 for found in texts.values())
+    # Results of the first release do not say what the suite named. One that mixes corpora shows that it does.
+    names = [{case.corpus for case in part} for part in cases]
+    return len(set().union(*names)) > 1 and all(len(part) < 2 for part in names)
+
+
+def _refuse_strangers(parts: list[Result]) -> None:
+    started = [part for part in parts if part.engine]
+
+    def build(engine: EngineInfo | None) -> object:
+        return engine and (engine.libraries, engine.commit, engine.version)
+
+    differing = {
+        "their command": len({part.command for part in parts}) > 1,
+        "the cases planned": len({tuple(part.planned) for part in parts}) > 1,
+        "the number of shards": len({part.shard[1] for part in parts if part.shard}) > 1,
+        "the engine's libraries": len({build(part.engine) for part in started}) > 1,
+        "the --against engine": len({build(part.against) for part in started}) > 1,
+        "the corpus": _corpora_differ(parts),
+    }
+    if causes := [cause for cause, differs in differing.items() if differs]:
+        raise PplregError(
+            f"these results are not parts of one run: they differ in {' and '.join(causes)}. "
+            "Run every shard with the same build and options, or report them apart."
+        )
 
 
 def _merge_shards(parts: list[Result]) -> Result:
-    first = parts[0]
-    for part in parts:
-        for name in ("command", "planned"):
-            if getattr(part, name) != getattr(first, name):
-                raise PplregError(
-                    f"these results are not parts of one run: they differ in {name}. Report them apart."
-                )
-    builds = {(part.engine.commit, part.engine.version) for part in parts if part.engine}
-    if len(builds) > 1:
-        raise PplregError(
-            f"these results judged different engines ({sorted(map(str, builds))}). Report them apart."
-        )
+    first = next((part for part in parts if part.engine), parts[0])
+    if len(parts) > 1:
+        _refuse_strangers(parts)
     counts = Counter(case.id for part in parts for case in part.cases)
     if repeated := [name for name, count in counts.items() if count > 1]:
         raise PplregError(f"the case {repeated[0]} is in several of these results. Name each shard once.")
@@ -30,11 +61,10 @@ def _merge_shards(parts: list[Result]) -> Result:
         total = shards[0][1]
         for index in sorted(set(range(1, total + 1)) - {index for index, _ in shards}):
             notes.append(f"shard {index}/{total} is missing")
-        for name in first.planned:
-            cases.setdefault(
-                name,
-                CaseResult(id=name, verdict=Verdict.ERROR, evidence=["it is in none of the shards given"]),
-            )
+    # Only --fail-fast leaves cases out of a whole run.
+    if shards or not any(case.exit_code == 1 for case in cases.values()):
+        absent = Interrupted(RunFailure("error", "it is in none of the results given"))
+        cases |= {name: plain_record(name, absent) for name in first.planned if name not in cases}
     order = {name: at for at, name in enumerate(first.planned)}
     merged = sorted(cases.values(), key=lambda case: order.get(case.id, len(order)))
     if len(parts) > 1:  # what one shard's failures share may not hold for the whole

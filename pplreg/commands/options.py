@@ -1,39 +1,42 @@
-"""What every workflow is told, and how it reports progress."""
+"""What every command is told. The command line and the Python API are validated alike, here."""
 
+import os
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Annotated, Any
 
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
+
+from pplreg.core.case import Case
 from pplreg.core.errors import UsageError, suggest
+from pplreg.core.records import first_problem
 from pplreg.engine.machine import slug
-from pplreg.inputs.suite import Case, Suite
+from pplreg.inputs.suite import Suite
 
 BACKENDS = ("auto", "cpu", "cuda", "metal", "vulkan", "rocm", "sycl", "musa", "opencl", "cann", "webgpu")
+_MOST_JOBS = 512
 
 
-class Progress:
-    """Silent. The terminal overrides it."""
-
-    def step(self, text: str) -> None:
-        """What is being done now."""
-
-    def tick(self, text: str) -> None:
-        """Like `step`, but too frequent for a log."""
-
-    def note(self, text: str) -> None:
-        """Something that the user should see at once."""
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-@dataclass(frozen=True)
-class Options:
+Name = Annotated[str, BeforeValidator(_path_as_text)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
     select: tuple[str, ...] = ()
     shard: tuple[int, int] | None = None
-    corpus: str | None = None  # in place of the suite's
+    corpus: Name | None = None  # in place of the suite's
     threads: int | None = None  # for cases that name none
-    engine: str | None = None
+    jobs: int | None = None
+    engine: Name | None = None
     headers: Path | None = None
     build: bool = False
-    against: str | None = None
+    against: Name | None = None
     baselines: Path = Path("baselines")
     backend: str = "auto"
     timeout: float | None = None
@@ -43,43 +46,65 @@ class Options:
     calibrate: bool = False
     suite_arguments: tuple[str, ...] = ()  # how the command line named the suite
 
-    def __post_init__(self) -> None:
+    @field_validator("headers", "baselines")
+    @classmethod
+    def _in_home(cls, path: Path | None) -> Path | None:
+        return path and Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown user)
+
+    @staticmethod
+    def of(**given: Any) -> "Options":
+        """None stands for the default."""
+        given = {name: value for name, value in given.items() if value is not None}
+        for name, value in given.items():
+            if isinstance(value, str) and not value:  # as from an unset shell variable
+                raise UsageError(
+                    f"--{'file' if name == 'corpus' else name} is empty. Give it a value, or drop it."
+                )
+        if isinstance(given.get("select"), str):
+            given["select"] = (given["select"],)
+        if isinstance(given.get("backend"), str):
+            given["backend"] = given["backend"].lower()
+        try:
+            options = Options(**given)
+        except ValidationError as error:
+            raise UsageError(first_problem(error)) from error
+        options._refuse_nonsense()
+        return options
+
+    def _refuse_nonsense(self) -> None:
         if self.backend not in BACKENDS:
             raise UsageError(f"there is no backend {self.backend!r}; {suggest(slug(self.backend), BACKENDS)}")
         if self.timeout is not None and not 0 < self.timeout <= 1e6:
             raise UsageError(
                 f"--timeout is {self.timeout:g}, but must be over 0 and at most a million seconds"
             )
-        if self.threads is not None and not 1 <= self.threads <= 512:
-            raise UsageError(f"--threads is {self.threads}, but must be from 1 to 512")
+        for name, most in (("threads", 512), ("jobs", _MOST_JOBS)):
+            if (count := getattr(self, name)) is not None and not 1 <= count <= most:
+                raise UsageError(f"--{name} is {count}, but must be from 1 to {most}")
+        if self.shard and not 1 <= self.shard[0] <= self.shard[1]:
+            raise UsageError("--shard is {}/{}, but must be I/N, with I from 1 to N".format(*self.shard))
 
     def cases(self, suite: Suite) -> list[Case]:
-        cases = suite.select(self.select, self.shard)
-        if self.corpus:
-            cases = [
-                case.model_copy(update={"corpus": self.corpus, "offline_corpus": None}) for case in cases
-            ]
         return [
             case.model_copy(
                 update={"settings": replace(case.settings, threads=case.settings.threads or self.threads)}
             )
-            for case in cases
+            for case in suite.select(self.select, self.shard)
         ]
 
-    def command(self, name: str, case_id: str, *extra: str) -> str:
+    def command(self, name: str, case_id: str) -> str:
         """The command line that runs `name` on one case, with the same suite and engine."""
         compares = name in ("check", "locate")
+        other_folder = name != "variance" and self.baselines != Options().baselines
         flags = {
             "-f": self.corpus,
             "-t": self.threads,
             "--engine": self.engine,
             "--headers": self.headers,
             "--against": self.against if compares else None,
-            "--baselines": self.baselines
-            if name != "variance" and self.baselines != Options.baselines
-            else None,
+            "--baselines": self.baselines if other_folder else None,
             "--backend": self.backend if self.backend != "auto" else None,
         }
         words = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
         build = ["--build"] if self.build else []
-        return shlex.join(["pplreg", name, *self.suite_arguments, "-k", case_id, *words, *build, *extra])
+        return shlex.join(["pplreg", name, *self.suite_arguments, "-k", case_id, *words, *build])

@@ -5,22 +5,26 @@ import math
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 
+from pplreg.checks.prepared import PreparedCase
+from pplreg.checks.scoring import scored
 from pplreg.commands.each_case import each_case
-from pplreg.commands.lab import Lab, Subject, record_trace
-from pplreg.commands.rerunning import too_variable
-from pplreg.core.errors import UsageError
-from pplreg.core.result import CaseResult, Result, Verdict
+from pplreg.commands.verdicts import interrupted
+from pplreg.commands.workspace import Workspace
+from pplreg.core.case import Case
+from pplreg.core.errors import PplregError, UsageError
+from pplreg.core.findings import Finding, Findings, Hunted
+from pplreg.core.result import Result
+from pplreg.core.runs import Job, Run, Usage
 from pplreg.core.trace import Array, Trace
-from pplreg.engine.protocol import Job, Usage
-from pplreg.engine.runner import Run
 from pplreg.engine.supervisor import EngineDied
-from pplreg.inputs.suite import Case, Suite
+from pplreg.engine.worker import Worker
+from pplreg.inputs.suite import Suite
 from pplreg.judge import reruns as judge
-from pplreg.store.files import cache_dir, key_of, write_together
+from pplreg.store.files import cache_root, key_of, write_together
 
 DEFAULT_RUNS = 20
 _MOST_PASSES_PER_PROCESS = 10
@@ -59,19 +63,19 @@ def _busy_processes(count: int) -> Iterator[None]:
         yield
 
 
-def timeout_after(lab: Lab, healthy_seconds: float) -> float:
+def timeout_after(workspace: Workspace, healthy_seconds: float) -> float:
     """Once a healthy pass has been timed, a hang need not cost the whole default timeout."""
-    return lab.options.timeout or min(
-        lab.engine.timeout, max(_LEAST_TIMEOUT, _TIMEOUT_PASSES * healthy_seconds)
+    return workspace.options.timeout or min(
+        workspace.engines.tested.timeout, max(_LEAST_TIMEOUT, _TIMEOUT_PASSES * healthy_seconds)
     )
 
 
 class _Hunter:
-    def __init__(self, lab: Lab, subject: Subject, hunt: Hunt, seconds: float) -> None:
-        self._lab, self._subject, self._hunt = lab, subject, hunt
+    def __init__(self, workspace: Workspace, prepared: PreparedCase, hunt: Hunt, seconds: float) -> None:
+        self._workspace, self._prepared, self._hunt = workspace, prepared, hunt
         self._runs = hunt.runs or (math.inf if hunt.duration else DEFAULT_RUNS)
         self._deadline = time.monotonic() + seconds
-        self._tokens = subject.tokens[: subject.batches[0].stop]
+        self._tokens = prepared.tokens.ids[: prepared.batches[0].stop]
         self._slowest = 0.0
         self._outcomes: dict[tuple[str, ...], Trace] = {}
         self.passes: list[judge.Pass] = []
@@ -85,7 +89,7 @@ class _Hunter:
         return hopeless or started >= self._runs or (started >= 2 and time.monotonic() > self._deadline)
 
     def run(self) -> None:
-        usual = self._subject.job.settings.threads or 1
+        usual = self._prepared.job.settings.threads or 1
         threads = (
             list(dict.fromkeys([usual, max(1, usual // 2), usual + 1]))
             if self._hunt.vary_threads
@@ -97,74 +101,87 @@ class _Hunter:
         for process, count in enumerate(itertools.cycle(threads)):
             if self._done:
                 return
-            self._lab.engine.restart()
-            job = replace(self._subject.job, settings=replace(self._subject.job.settings, threads=count))
+            job = replace(self._prepared.job, settings=replace(self._prepared.job.settings, threads=count))
             try:
-                self._one_process(job, process, per_process)
+                with closing(self._prepared.engine.worker_for(job)) as worker:
+                    self._one_process(worker, job, process, per_process)
             except EngineDied as death:
                 self.deaths.append(death)
 
-    def _one_process(self, job: Job, process: int, passes: int) -> None:
-        info = self._lab.engine.open(job)
+    def _one_process(self, worker: Worker, job: Job, process: int, passes: int) -> None:
+        info = worker.open(job)
         for index in range(passes):
             place: judge.Place = "first" if index == 0 else "after-other" if index % 4 == 2 else "after-same"
             if place == "after-other":
-                self._score(job, self._tokens[:, ::-1].copy())
-            trace, usage = self._score(job, self._tokens)
+                self._score(worker, self._tokens[:, ::-1].copy())
+            trace, usage = self._score(worker, self._tokens)
             self.first_run = self.first_run or Run(trace, info, usage)
             trace = self._outcomes.setdefault(trace.digests, trace)  # a long hunt keeps each outcome once
             self.passes.append(judge.Pass(trace, process, info.threads, place))
-            self._lab.progress.tick(
-                f"{self._subject.case.id}: pass {len(self.passes)}, outcomes {len(self._outcomes)}"
+            self._workspace.progress.tick(
+                f"{self._prepared.case.id}: pass {len(self.passes)}, outcomes {len(self._outcomes)}"
             )
             if self._done:
                 return
 
-    def _score(self, job: Job, tokens: Array) -> tuple[Trace, Usage]:
-        engine, started = self._lab.engine, time.monotonic()
+    def _score(self, worker: Worker, tokens: Array) -> tuple[Trace, Usage]:
+        started = time.monotonic()
         if self._slowest:
-            engine.child_for(job).timeout = timeout_after(self._lab, self._slowest)
-        answer = engine.score_again(job, tokens, [range(len(tokens))])
+            worker.timeout = timeout_after(self._workspace, self._slowest)
+        answer = worker.score(tokens, [range(len(tokens))])
         self._slowest = max(self._slowest, time.monotonic() - started)
         return answer
 
 
-def _conclude(lab: Lab, subject: Subject, hunter: _Hunter, result: CaseResult) -> None:
+def _findings(prepared: PreparedCase, hunter: _Hunter) -> list[Finding]:
     deaths, passes = hunter.deaths, hunter.passes
-    hangs = sum(death.verdict == "hung" for death in deaths)
-    result.reruns = reruns = judge.summarize(passes, subject.batches[0], hangs, len(deaths) - hangs)
+    hangs = sum(death.how == "hung" for death in deaths)
+    reruns = judge.summarize(passes, prepared.batches[0], hangs, len(deaths) - hangs)
+    findings = [Hunted(reruns, prepared.case.tolerance.variance), *map(interrupted, deaths[:1])]
     if hunter.first_run:
-        lab.record_run(result, lab.engine, subject, hunter.first_run)
         traces = [each.trace for each in passes]
-        record_trace(
-            result, next((t for t in traces if t.first_nonfinite()), max(set(traces), key=traces.count))
-        )
-    result.evidence += judge.describe(reruns)
-    if deaths:
-        result.verdict, result.log = Verdict(deaths[0].verdict), deaths[0].log
-        result.evidence.append(f"the first time, {deaths[0]}")
-    elif not result.verdict and too_variable(subject, reruns, result):
-        result.verdict = Verdict.NONDETERMINISTIC
-    elif not result.verdict:
-        result.verdict = Verdict.EQUIVALENT if reruns.differing else Verdict.IDENTICAL
-    if result.exit_code:
-        result.next_command = lab.options.command("locate", result.id)
+        shown = next((t for t in traces if t.first_nonfinite()), max(set(traces), key=traces.count))
+        findings.append(scored(prepared, replace(hunter.first_run, trace=shown)))
+    return findings
 
 
-def variance(lab: Lab, suite: Suite, hunt: Hunt) -> Result:
-    def hunt_case(case: Case, result: CaseResult) -> None:
-        runnable = sum(lab.skip_reason(other) is None for other in lab.options.cases(suite))
-        subject = lab.prepare(case)
-        hunter = _Hunter(lab, subject, hunt, (hunt.duration or math.inf) / runnable)
-        with _busy_processes(hunt.load):
+class _OneAtATime:
+    """A hunt times its passes and adds its own load, so it has the machine to itself."""
+
+    def __init__(self, workspace: Workspace, hunt: Hunt) -> None:
+        self._workspace, self._hunt = workspace, hunt
+        self._seconds = math.inf
+
+    def plan(self, cases: Sequence[Case]) -> tuple[Sequence[Case], int]:
+        self._seconds = (self._hunt.duration or math.inf) / max(len(cases), 1)
+        return cases, 1
+
+    def __call__(self, case: Case) -> Findings:
+        prepared = self._workspace.prepare(case)
+        hunter = _Hunter(self._workspace, prepared, self._hunt, self._seconds)
+        with _busy_processes(self._hunt.load):
             hunter.run()
-        _conclude(lab, subject, hunter, result)
+        return {"hunt": _findings(prepared, hunter)}
 
-    result = each_case(lab, "variance", suite, hunt_case)
-    if result.exit_code == 1:
-        path = (
-            cache_dir("odd-runs") / f"{result.created[:10]}-{key_of(result.created, result.suite)[:8]}.json"
-        )
+    def stop(self) -> None:
+        """Nothing runs beside the caller."""
+
+
+def _keep(result: Result) -> str:
+    path = (
+        cache_root() / "odd-runs" / f"{result.created[:10]}-{key_of(result.created, result.suite)[:8]}.json"
+    )
+    try:
         write_together({path: result.to_json().encode()})
-        result.notes.append(f"the odd runs are kept in {path}")
-    return result
+    except PplregError as error:
+        return f"the odd runs were not kept: {error}"
+    return f"the odd runs are kept in {path}"
+
+
+def variance(workspace: Workspace, suite: Suite, hunt: Hunt) -> Result:
+    result = each_case(workspace, "variance", suite, _OneAtATime(workspace, hunt))
+    return (
+        result.model_copy(update={"notes": [*result.notes, _keep(result)]})
+        if result.exit_code == 1
+        else result
+    )

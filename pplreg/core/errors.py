@@ -16,6 +16,10 @@ class UsageError(PplregError):
     exit_code = 2
 
 
+class Unsupported(PplregError):
+    """The model or the engine does not have the path that a setting asks for."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The likeliest intended spelling, or else all the choices."""
     choices = sorted(known)

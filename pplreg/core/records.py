@@ -1,16 +1,12 @@
 """The records that baselines and results share."""
 
-import json
 from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from pplreg.core.errors import PplregError
+from pplreg.core.runs import RunInfo
 from pplreg.core.settings import Settings
-from pplreg.engine.protocol import RunInfo
-from pplreg.store.files import read_text
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -105,33 +101,6 @@ def first_problem(error: ValidationError) -> str:
     problem = error.errors()[0]
     place = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
     if problem["type"] == "value_error":
-        return f"{'' if place == 'settings' else f'{place}: '}{problem['ctx']['error']}"
+        return f"{'' if place in ('settings', '') else f'{place}: '}{problem['ctx']['error']}"
     got = "" if problem["type"] == "missing" else f" (got {str(problem['input'])[:40]!r})"
     return f"{place}: {problem['msg'].lower()}{got}"
-
-
-class FormatTooNew(PplregError):
-    """Unlike a corrupt file, this one must not be overwritten."""
-
-
-R = TypeVar("R", bound=Record)
-
-
-def read_record(kind: type[R], path: Path, what: str, version: int, limit: int, remedy: str) -> R:
-    """Read a versioned JSON file. A later format gets its migration here."""
-    text = read_text(path, what, limit)
-    try:
-        document = json.loads(text)
-        found = document.get("format") if isinstance(document, dict) else None
-        if isinstance(found, int) and found > version:
-            raise FormatTooNew(
-                f"{what} {path} has format {found}, but this pplreg reads {version}. Upgrade pplreg."
-            )
-        if found != version:
-            raise ValueError("it names no format version")
-        return kind.model_validate(document)
-    except (ValueError, RecursionError) as error:
-        cause = first_problem(error) if isinstance(error, ValidationError) else str(error)
-        if "\n<<<<<<< " in f"\n{text}":
-            cause = "it holds merge conflict markers"
-        raise PplregError(f"{what} {path} is corrupt: {cause}. {remedy}") from error

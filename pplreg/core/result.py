@@ -4,17 +4,21 @@ import base64
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PlainSerializer, PlainValidator
+from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
-from pplreg.core import trace_codec
-from pplreg.core.records import EngineInfo, Identity, NoiseFloor, Provenance, Record, read_record
+from pplreg.core import offload, trace_codec
+from pplreg.core.records import EngineInfo, Identity, NoiseFloor, Provenance, Record
 from pplreg.core.trace import Trace
 
 FORMAT = 1
-MAX_RESULT_BYTES = 1 << 30
+_JUDGING = ("check", "refresh", "variance", "locate")
+
+
+def _later() -> Any:
+    """A field that format 1 began without. It is written only where it says something."""
+    return Field(default=None, exclude_if=lambda value: value is None)
 
 
 class Verdict(StrEnum):
@@ -71,7 +75,7 @@ class Measure(Record):
 class Comparison(Record):
     measures: list[Measure]  # empty for the same bits
     evidence: list[str]
-    chunk_limit: float  # of the change in one chunk's mean NLL
+    chunk_limit: float  # of the change in one chunk's mean NLL; 0 where equal bits needed no floor
 
     @property
     def failed(self) -> bool:
@@ -122,6 +126,11 @@ class WorstToken(Record):
     distance: float
 
 
+class CorpusSource(Record):
+    declared: str  # the corpus that the suite names, which -f or a fallback may have replaced
+    digest: str  # of the text that was scored
+
+
 class CaseResult(Record):
     id: str
     verdict: Verdict | None = None  # `score` gives none
@@ -151,6 +160,9 @@ class CaseResult(Record):
     update: Literal["new", "changed", "unchanged"] | None = None  # set once `refresh` finds the run sound
     trace: StoredTrace | None = None
     baseline_trace: StoredTrace | None = None
+    corpus_source: CorpusSource | None = _later()
+    known: str | None = _later()  # why its failure does not fail the run
+    acceptable: bool | None = _later()  # as a baseline; set where the run was calibrated
 
     @property
     def change(self) -> float | None:
@@ -159,7 +171,14 @@ class CaseResult(Record):
 
     @property
     def exit_code(self) -> int:
-        return self.verdict.exit_code if self.verdict and not self.update else 0
+        if self.verdict is None or self.update or self.known:
+            return 0
+        return self.verdict.exit_code
+
+    @property
+    def left_on_cpu(self) -> list[str]:
+        """Which of "matmuls" and "attention" the GPU did none of."""
+        return offload.left_on_cpu(self.provenance.run) if self.provenance else []
 
 
 class Culprit(Record):
@@ -203,9 +222,12 @@ class Rung(Record):
     top_token_agreement: float | None = None
 
 
+Command = Literal["check", "refresh", "score", "variance", "locate", "ladder"]
+
+
 class Result(Record):
     format: int = FORMAT
-    command: Literal["check", "refresh", "score", "variance", "locate", "ladder"]
+    command: Command
     suite: str
     created: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     platform: str | None = None
@@ -219,22 +241,39 @@ class Result(Record):
     op_errors: list[OpError] = Field(default_factory=list)
     rungs: list[Rung] = Field(default_factory=list)
 
+    @model_validator(mode="after")
+    def _every_case_is_judged(self) -> Self:
+        for case in self.cases:
+            if case.verdict is None and self.command in _JUDGING:
+                raise ValueError(f"the case {case.id} has no verdict")
+            if case.update and self.command != "refresh":
+                raise ValueError(f"the case {case.id} has an update, which only `refresh` gives")
+        return self
+
+    @property
+    def nothing_ran(self) -> bool:
+        return all(case.verdict is Verdict.SKIPPED for case in self.cases)
+
+    @property
+    def idle_gpus(self) -> list[str]:
+        """The platforms on which every case left its matmuls or its attention to the CPU."""
+        ran = [(case.provenance.platform, case.left_on_cpu) for case in self.cases if case.provenance]
+        return sorted({platform for platform, _ in ran} - {platform for platform, left in ran if not left})
+
     @property
     def exit_code(self) -> int:
         codes = {case.exit_code for case in self.cases}
         if 1 in codes:
             return 1
-        nothing_ran = all(case.verdict is Verdict.SKIPPED for case in self.cases)
-        return 125 if 125 in codes or nothing_ran else 0
+        return 125 if 125 in codes or self.nothing_ran or self.idle_gpus else 0
+
+    def __bool__(self) -> bool:
+        """True only for a pass, so that `assert pplreg.check()` is a gate."""
+        return self.exit_code == 0
 
     def to_json(self) -> str:
         unjudged = {index: {"verdict"} for index, case in enumerate(self.cases) if case.verdict is None}
         return self.model_dump_json(indent=1, exclude={"cases": unjudged}) + "\n"
-
-
-def load_result(path: str | Path) -> Result:
-    remedy = "Name a file that --json wrote."
-    return read_record(Result, Path(path), "the result", FORMAT, MAX_RESULT_BYTES, remedy)
 
 
 def chunks_of(trace: Trace, baseline: Trace | None = None) -> list[Chunk]:

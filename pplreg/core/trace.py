@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 TOP_TOKENS = 5
+# A run notes this many, so that it can be compared with any other run without having been told of it.
+LIKELY_TOKENS = 64
+WINDOW = 32
 Array = NDArray[Any]
 
 
@@ -27,7 +30,8 @@ class Trace:
     top_ids: Array
     top_logprobs: Array
     fingerprints: Array | None = None  # of all the logits of each token; baselines leave them out
-    probe_ids: Array | None = None  # the reference's top tokens
+    # The LIKELY_TOKENS of a fresh run; in a result, the top tokens of the trace that it was compared with.
+    probe_ids: Array | None = None
     probe_logprobs: Array | None = None
 
     def arrays(self) -> dict[str, Array]:
@@ -43,6 +47,23 @@ class Trace:
     def select(self, chunks: Sequence[int]) -> "Trace":
         arrays = {name: array[list(chunks)] for name, array in self.arrays().items()}
         return Trace(self.first_position, tuple(self.digests[chunk] for chunk in chunks), **arrays)
+
+    def logprobs_at(self, other: "Trace") -> Array:
+        """Of the other's top tokens. One that this trace lacks is only taken to lie below those it has."""
+        ids, logprobs = self.top_ids, self.top_logprobs
+        if self.probe_ids is not None and self.probe_logprobs is not None:
+            ids = np.concatenate([ids, self.probe_ids], axis=-1)
+            logprobs = np.concatenate([logprobs, self.probe_logprobs], axis=-1)
+        likeliest = logprobs if ids.shape[-1] > LIKELY_TOKENS else self.top_logprobs
+        matches = other.top_ids[..., None] == ids[..., None, :]
+        found = np.take_along_axis(logprobs, matches.argmax(axis=-1), axis=-1)
+        return np.where(matches.any(axis=-1), found, np.minimum(other.top_logprobs, likeliest[..., -1:]))
+
+    def probed_at(self, other: "Trace | None") -> "Trace":
+        """The trace as a result keeps it: with no more than a comparison with `other` needs."""
+        if other is None:
+            return replace(self, probe_ids=None, probe_logprobs=None)
+        return replace(self, probe_ids=other.top_ids, probe_logprobs=self.logprobs_at(other))
 
     @property
     def ppl(self) -> float:
@@ -63,6 +84,23 @@ class Trace:
         """The chunk and position of the first token with a NaN or an infinity."""
         chunks, tokens = np.nonzero(~np.isfinite(self.nll))
         return (int(chunks[0]), self.first_position + int(tokens[0])) if chunks.size else None
+
+
+@dataclass(frozen=True)
+class Differences:
+    """Arrays are [chunk, scored token], in nats."""
+
+    first_position: int
+    nll: Array
+    entropy: Array
+    distance: Array  # root mean square change in log-probability, over the top tokens and the true one
+
+    @property
+    def windows(self) -> Array:
+        """The mean distance over each run of WINDOW tokens."""
+        size = min(WINDOW, self.distance.shape[1])
+        sums = np.pad(self.distance, ((0, 0), (1, 0))).cumsum(axis=1)
+        return np.asarray((sums[:, size:] - sums[:, :-size]) / size)
 
 
 class TraceBuilder:

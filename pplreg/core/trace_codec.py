@@ -4,7 +4,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from pplreg.core.trace import TOP_TOKENS, Trace
+from pplreg.core.trace import LIKELY_TOKENS, TOP_TOKENS, Trace
 
 _BASELINE_ARRAYS = ("nll", "entropy", "top_ids", "top_logprobs")
 _PER_TOKEN = {"nll": np.float32, "entropy": np.float32, "fingerprints": np.uint64}
@@ -26,15 +26,17 @@ def encode(trace: Trace, for_baseline: bool = False) -> bytes:
     return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
 
 
-def decode(data: bytes) -> Trace:
-    """Raises ValueError unless the arrays make a whole trace."""
+def decode(data: bytes, likely: bool = False) -> Trace:
+    """Raises ValueError unless the arrays make a whole trace. `likely` is for a fresh run's probes."""
     try:
         arrays = safetensors.numpy.load(data)
         digests = tuple(f"{int(digest):016x}" for digest in arrays.pop("digests"))
         first_position = int(arrays.pop("first_position")[0])
         shape = (len(digests), arrays["nll"].shape[1])
+        probes = LIKELY_TOKENS if likely else TOP_TOKENS
         for name, array in arrays.items():
-            if 0 in shape or array.shape != (shape if name in _PER_TOKEN else (*shape, TOP_TOKENS)):
+            width = () if name in _PER_TOKEN else (probes if name.startswith("probe") else TOP_TOKENS,)
+            if 0 in shape or array.shape != (*shape, *width):
                 raise ValueError(f"{name} has the shape {array.shape}")
             arrays[name] = array.astype((_PER_TOKEN | _PER_TOP_TOKEN)[name])
         if ("probe_ids" in arrays) != ("probe_logprobs" in arrays):

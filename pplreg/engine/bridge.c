@@ -78,10 +78,10 @@ void pr_device(int index, struct pr_device *out) {
     out->is_gpu = type != GGML_BACKEND_DEVICE_TYPE_CPU && type != GGML_BACKEND_DEVICE_TYPE_ACCEL;
 }
 
-int64_t pr_device_memory_used(int index) {
+int64_t pr_device_memory_free(int index) {
     size_t available, total;
     ggml_backend_dev_memory(ggml_backend_dev_get(index), &available, &total);
-    return (int64_t)total - (int64_t)available;
+    return (int64_t)available;
 }
 
 // Counts signs of life inside one long call, so that slow is not taken for hung.
@@ -138,13 +138,13 @@ struct llama_model *pr_load_model(const char *path, const int *devices, int devi
 void pr_free_model(struct llama_model *model) { llama_model_free(model); }
 
 struct pr_vocabulary {
-    int size, bos, eos, adds_bos;
+    int size, bos, eos, adds_bos, has_tokenizer;
 };
 
 void pr_vocabulary(struct llama_model *model, struct pr_vocabulary *out) {
     const struct llama_vocab *vocab = llama_model_get_vocab(model);
     *out = (struct pr_vocabulary){llama_vocab_n_tokens(vocab), llama_vocab_bos(vocab), llama_vocab_eos(vocab),
-                                  llama_vocab_get_add_bos(vocab)};
+                                  llama_vocab_get_add_bos(vocab), llama_vocab_type(vocab) != LLAMA_VOCAB_TYPE_NONE};
 }
 
 int pr_tokenize(struct llama_model *model, const char *text, int length, llama_token *tokens, int capacity) {
@@ -305,6 +305,55 @@ void pr_describe(struct ggml_tensor *tensor, struct pr_tensor *out) {
         out->sources[i] = tensor->src[i];
     }
 }
+
+// ---- the census: which op ran on which buffer, with which weight or cache type
+
+#define MAX_CENSUS 1024
+static char census[MAX_CENSUS][3][48];
+static int census_size;
+
+// A scheduler's copy is named "CUDA0#name#0", and a view "name (view)".
+static bool is_weight(const struct ggml_tensor *tensor) {
+    const char *found = strstr(tensor->name, ".weight");
+    return found && (!found[7] || strchr("# (", found[7]));
+}
+
+static bool computes(struct ggml_tensor *tensor) {
+    enum ggml_op op = tensor->op;
+    return strcmp(pr_op(tensor), "NONE") != 0 && op != GGML_OP_VIEW && op != GGML_OP_RESHAPE &&
+           op != GGML_OP_PERMUTE && op != GGML_OP_TRANSPOSE && ggml_nelements(tensor) > 0;
+}
+
+// An evaluation callback that never stops the graph.
+bool pr_census_on_node(struct ggml_tensor *tensor, bool asking, void *unused) {
+    if (!asking || !computes(tensor)) return !asking;
+    struct ggml_tensor *typed = tensor->op == GGML_OP_FLASH_ATTN_EXT ? tensor->src[1] : NULL;
+    for (int i = 0; i < 4 && !typed; i++) {
+        if (tensor->src[i] && is_weight(tensor->src[i])) typed = tensor->src[i];
+    }
+    struct pr_tensor node;
+    pr_describe(tensor, &node);
+    const char *entry[3] = {node.op, typed ? ggml_type_name(typed->type) : "", node.buffer};
+    for (int at = 0; at < census_size; at++) {
+        int same = 0;
+        while (same < 3 && strncmp(census[at][same], entry[same], sizeof census[0][0] - 1) == 0) same++;
+        if (same == 3) return false;
+    }
+    if (census_size < MAX_CENSUS) {
+        for (int i = 0; i < 3; i++) snprintf(census[census_size][i], sizeof census[0][0], "%s", entry[i]);
+        census_size++;
+    }
+    return false;
+}
+
+void pr_census_clear(void) { census_size = 0; }
+
+// Reports the op, the type and the buffer of each entry in turn.
+void pr_each_census_field(on_text report) {
+    for (int at = 0; at < 3 * census_size; at++) report(census[at / 3][at % 3]);
+}
+
+// ---- a node's data
 
 void pr_read(struct ggml_tensor *tensor, void *data) { ggml_backend_tensor_get(tensor, data, 0, ggml_nbytes(tensor)); }
 void pr_write(struct ggml_tensor *tensor, void *data) { ggml_backend_tensor_set(tensor, data, 0, ggml_nbytes(tensor)); }

@@ -1,4 +1,4 @@
-"""The threads and the platform that this machine stands for."""
+"""The threads, the memory and the platform that this machine stands for."""
 
 import math
 import os
@@ -9,6 +9,8 @@ import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+import psutil
 
 from pplreg.engine.protocol import Inventory
 
@@ -26,8 +28,8 @@ def usable_cpus() -> int:
 
 
 @cache
-def default_threads() -> int:
-    """About one for each fast core: ggml's threads wait for the slowest at every op."""
+def fast_cores() -> int:
+    """Without efficiency cores or a core's second thread: ggml's threads wait for the slowest at every op."""
     count = usable_cpus()
     with suppress(OSError, ValueError):
         if sys.platform == "darwin":
@@ -35,7 +37,18 @@ def default_threads() -> int:
             count = int(answer.stdout)
         elif count > 4 and Path("/sys/devices/system/cpu/smt/active").read_text().strip() == "1":
             count = max(4, min(count, (os.cpu_count() or count) // 2))
-    return min(count, _MOST_THREADS)
+    return count
+
+
+def default_threads() -> int:
+    return min(fast_cores(), _MOST_THREADS)
+
+
+def available_memory() -> int:
+    available: int = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container may show more than it may use
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return available
 
 
 def slug(text: str) -> str:

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from pplreg.core.settings import Settings
+from pplreg.core.nodes import Node, NodeError
 from pplreg.core.trace import Array
 
-Message = Literal["alive", "batch", "result", "error", "fault"]
+Message = Literal["alive", "batch", "result", "error", "unsupported", "fault"]
 
 
 @dataclass(frozen=True)
@@ -32,72 +32,6 @@ class Device:
 class Inventory:
     devices: tuple[Device, ...]
     cpu_features: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Job:
-    model: Path
-    settings: Settings  # with `threads` filled in
-    backend: str
-    env: tuple[tuple[str, str], ...] = ()
-
-
-@dataclass(frozen=True)
-class RunInfo:
-    """What really ran, as the live context and its log tell it."""
-
-    backend: str
-    devices: list[str]
-    layers_offloaded: int
-    layers: int
-    flash_attn: bool | None
-    threads: int
-    env: dict[str, str]
-    ops: dict[str, list[str]] = field(default_factory=dict)  # by backend, as "MUL_MAT(q4_0)"
-
-
-@dataclass(frozen=True)
-class Usage:
-    decode_seconds: float
-    tokens: int
-    host_bytes: int
-    device_bytes: int | None
-
-
-@dataclass(frozen=True)
-class Nudge:
-    """A harmless perturbation: each input embedding value is scaled by up to 1 +/- size."""
-
-    size: float
-    seed: int
-
-
-@dataclass(frozen=True)
-class Node:
-    """One op of the graph. `key` finds the same op in another run, build or backend."""
-
-    key: str
-    op: str
-    tensor: str
-    layer: int | None
-    weight_type: str | None
-    input_types: tuple[str, ...]
-    shape: tuple[int, ...]
-    backend: str
-    masks: bool  # its output is a mask, or has one added
-    reads_previous: bool  # it takes the output of the op just before, so the two could be fused
-
-
-@dataclass(frozen=True)
-class NodeError:
-    """How an op's output differs from the reference's, relative to the size of the latter."""
-
-    overall: float
-    worst_row: float
-    gain: float  # the part of the error that is a plain scaling
-    rows: tuple[int, int]  # the first and last that are wrong
-    columns: tuple[int, int]
-    count: int
 
 
 @dataclass(frozen=True)

@@ -117,8 +117,8 @@ INLINE void moments(const float *row, const float *other, int size, float peak, 
 
 struct pr_figures {
     int vocabulary, top;
-    const int32_t *targets, *probe_ids;
-    float *nll, *entropy, *top_logprobs, *probe_logprobs;
+    const int32_t *targets;
+    float *nll, *entropy, *top_logprobs;
     int32_t *top_ids;
     uint64_t *fingerprints;
 };
@@ -136,12 +136,7 @@ void pr_reduce(const struct pr_figures *out, const float *logits, const int64_t 
         moments(row, NULL, out->vocabulary, best[0], &log_sum, &mean);
         out->nll[slot] = log_sum - (row[out->targets[slot]] - peak);
         out->entropy[slot] = log_sum - mean;
-        for (int k = 0; k < top; k++) {
-            best[k] = (best[k] - peak) - log_sum;
-            if (out->probe_ids) {
-                out->probe_logprobs[slot * top + k] = (row[out->probe_ids[slot * top + k]] - peak) - log_sum;
-            }
-        }
+        for (int k = 0; k < top; k++) best[k] = (best[k] - peak) - log_sum;
     }
 }
 

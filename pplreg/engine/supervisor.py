@@ -11,7 +11,8 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, Literal
 
-from pplreg.core.errors import PplregError
+from pplreg.core.errors import PplregError, Unsupported
+from pplreg.core.runs import RunFailure
 from pplreg.core.trace import Trace
 from pplreg.engine.protocol import Launch
 
@@ -28,20 +29,18 @@ _RUN_CHILD = (
 class EngineDied(PplregError):
     """The engine crashed or hung."""
 
-    exit_code = 1
-
-    def __init__(self, verdict: Literal["crashed", "hung"], cause: str, log: list[str]) -> None:
-        super().__init__(cause)
-        self.verdict, self.cause, self.log = verdict, cause, log
+    def __init__(self, how: Literal["crashed", "hung"], cause: str, log: list[str]) -> None:
+        super().__init__(f"the engine {cause}")
+        self.how, self.cause, self.log = how, cause, log
         self.chunks: range | None = None  # those being scored at the time
 
-    def __str__(self) -> str:
-        if not self.chunks:
-            return f"the engine {self.cause} before the first chunk"
-        first, last = self.chunks.start + 1, self.chunks.stop
-        return f"the engine {self.cause} in " + (
-            f"chunk {last}" if first == last else f"chunks {first}-{last}"
-        )
+
+def failure_of(error: PplregError | OSError) -> RunFailure:
+    if isinstance(error, EngineDied):
+        return RunFailure(error.how, error.cause, tuple(error.log), error.chunks)
+    if isinstance(error, OSError):
+        return RunFailure("error", f"{error}. Check that path's permissions and free space.")
+    return RunFailure("unsupported" if isinstance(error, Unsupported) else "error", str(error))
 
 
 class Child:
@@ -64,8 +63,13 @@ class Child:
         )
         theirs.close()
         os.close(lifeline)
-        self._channel.send(("start", (launch,), {}))
+        with suppress(OSError):  # a dead child is found out at the first call
+            self._channel.send(("start", (launch,), {}))
         self._started = False
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     @property
     def alive(self) -> bool:
@@ -103,8 +107,8 @@ class Child:
                 raise self._died("crashed", self._cause_of_death()) from None
             if kind == "result":
                 return value
-            if kind == "error":
-                raise PplregError(value)
+            if kind in ("error", "unsupported"):
+                raise (PplregError if kind == "error" else Unsupported)(value)
             if kind == "fault":
                 raise self._died("crashed", f"gave up ({value})")
             if kind == "batch" and on_batch:
@@ -120,13 +124,13 @@ class Child:
         name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
         return f"died of {name}" + (" (perhaps for lack of memory)" if name == "SIGKILL" else "")
 
-    def _died(self, verdict: Literal["crashed", "hung"], cause: str) -> EngineDied:
+    def _died(self, how: Literal["crashed", "hung"], cause: str) -> EngineDied:
         tail = b""
         if not self._log.closed:
             size = os.fstat(self._log.fileno()).st_size
             tail = os.pread(self._log.fileno(), 4096, max(0, size - 4096))
         self.close()
-        return EngineDied(verdict, cause, tail.decode(errors="replace").strip().splitlines()[-_LOG_LINES:])
+        return EngineDied(how, cause, tail.decode(errors="replace").strip().splitlines()[-_LOG_LINES:])
 
     def kill(self) -> None:
         """Safe from any thread: a call that is waiting for this child then ends."""

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from pplreg.core.nodes import NodeError
 from pplreg.core.trace import Array
-from pplreg.engine.protocol import NodeError
 
 
 def measure_error(reference: Array, values: Array) -> NodeError | None:

@@ -5,12 +5,15 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+import xxhash
+
+from pplreg.core.case import SAMPLE, WIKITEXT
 from pplreg.core.errors import PplregError
 from pplreg.store.files import cache_dir, made_once, read_text, shipped
 
-WIKITEXT, SAMPLE = "wikitext-2", "sample"
 WIKITEXT_SHA256 = "173c87a53759e0201f33e0ccf978e510c2042d7f2cb78229d9a50d79b9e7dd08"
 MAX_CORPUS_BYTES = 256 << 20
 _HUB_DATASET = "Salesforce/wikitext"
@@ -24,6 +27,10 @@ class CorpusUnreachable(PplregError):
 class Corpus:
     name: str
     text: str
+
+    @cached_property
+    def digest(self) -> str:
+        return xxhash.xxh3_64_hexdigest(self.text.encode())
 
 
 def _read(path: Path) -> str:

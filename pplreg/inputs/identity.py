@@ -4,12 +4,13 @@ import json
 import math
 import re
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import xxhash
 
 from pplreg.core.errors import PplregError
+from pplreg.core.models import ModelFacts
 from pplreg.inputs.gguf_header import read_header
 from pplreg.store.files import cache_dir, made_once, stamp
 
@@ -18,17 +19,6 @@ _DESCRIPTIVE = re.compile(
     r"general\.(?!architecture)|split\.|quantize\.|tokenizer\.(chat_template|huggingface)"
 )
 _READ_SIZE = 1 << 22
-
-
-@dataclass(frozen=True)
-class ModelFacts:
-    weights: str
-    tensor_types: dict[str, int]
-    file_bytes: int
-    parameters: int
-    experts: int
-    vocabulary: int
-    longest_context: int | None  # set where positions are a table that ends
 
 
 def shard_names(name: str) -> list[str]:
@@ -60,14 +50,23 @@ def _measure(paths: list[Path]) -> ModelFacts:
                 entries[f"tensor {tensor.name}"] = digest.hexdigest()
                 parameters += math.prod(tensor.shape)
     values = headers[0].values
+
+    def number(key: str) -> int:
+        """0 where the file has none, or one for each layer."""
+        value = values.get(f"{values.get('general.architecture')}.{key}")
+        return value if isinstance(value, int) else 0
+
     return ModelFacts(
         weights=xxhash.xxh3_128_hexdigest(json.dumps(entries, sort_keys=True).encode()),
         tensor_types=dict(sorted(Counter(tensor.type for tensor in tensors).items())),
         file_bytes=sum(path.stat().st_size for path in paths),
         parameters=parameters,
-        experts=values.get(f"{values.get('general.architecture')}.expert_count") or 0,
+        experts=number("expert_count"),
         vocabulary=next((t.shape[-1] for t in tensors if t.name == "token_embd.weight"), 1),
         longest_context=next((t.shape[-1] for t in tensors if t.name == "position_embd.weight"), None),
+        layers=number("block_count"),
+        width=number("embedding_length"),
+        heads=number("attention.head_count"),
     )
 
 
@@ -78,7 +77,7 @@ def model_facts(path: Path) -> ModelFacts:
         if not part.is_file():
             what = "a part of the split model" if len(paths) > 1 else "the model"
             raise PplregError(f"{what} is missing: {part}. Check the path.")
-    entry = cache_dir("identities") / f"1-{stamp(paths)}.json"
+    entry = cache_dir("identities") / f"2-{stamp(paths)}.json"
     made_once(entry, lambda target: target.write_text(json.dumps(asdict(_measure(paths)))))
     try:
         return ModelFacts(**json.loads(entry.read_text()))

@@ -2,47 +2,19 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from pplreg.core.errors import PplregError, UsageError, suggest
+from pplreg.core.models import Model
 from pplreg.inputs import hub
 from pplreg.inputs.generated import RECIPES, generate
-from pplreg.inputs.identity import ModelFacts, model_facts, shard_names
+from pplreg.inputs.identity import model_facts, shard_names
 from pplreg.store.files import cache_dir, key_of, made_once, stamp
 
 GENERATED = "generated://"
-# Every type that quantizes without an importance matrix.
-WEIGHT_TYPES = (
-    *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0"),
-    *("Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "MXFP4_MOE", "Q3_K_L", "Q3_K_M", "Q3_K_S"),
-    *("IQ3_M", "IQ3_S", "Q2_K", "Q2_0", "TQ2_0", "TQ1_0", "Q1_0"),
-)
-_ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "FP16": "F16", "FP32": "F32"}
 _CACHE_VERSION = 1  # raise it when conversion, generation or the pinned quantizer gives other bytes
 
 Quantizer = Callable[[Path, Path, str, bool], None]
-
-
-@dataclass(frozen=True)
-class Model:
-    path: Path
-    facts: ModelFacts
-    quantized_from: str | None  # the weights of the source, where pplreg did the quantizing
-    generated: bool
-
-    @property
-    def heavy_tails(self) -> bool:
-        """Whether rounding can send a token to another expert."""
-        return self.facts.experts > 0 and not self.generated
-
-
-def weight_type(text: str) -> str:
-    name = text.strip().upper().replace("-", "_")
-    name = _ALIASES.get(name, name)
-    if name not in WEIGHT_TYPES:
-        raise ValueError(f"{text!r} is not a type that pplreg can quantize to; {suggest(name, WEIGHT_TYPES)}")
-    return name
 
 
 def is_local(name: str) -> bool:

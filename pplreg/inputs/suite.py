@@ -1,53 +1,29 @@
-"""Cases, and the TOML files that list them."""
+"""Suites: the TOML files that list cases."""
 
 import fnmatch
 import itertools
 import math
 import re
 import tomllib
-import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ValidationError
 
+from pplreg.core.case import SAMPLE, SETTING_KEYS, WIKITEXT, Case
 from pplreg.core.errors import UsageError, suggest
 from pplreg.core.records import Tolerance, first_problem
 from pplreg.core.settings import Settings
 from pplreg.inputs import models
-from pplreg.inputs.corpus import SAMPLE, WIKITEXT
 from pplreg.store.files import read_text, shipped
 
 FORMAT = 1
 BUILT_IN = ("default", "full")
 MAX_CASES = 2000
 MAX_SUITE_BYTES = 1 << 20
-SETTING_KEYS = tuple(field.name for field in fields(Settings))
-Parity = Literal["cpu", "whole-chunk", "flash-attn"]
 Table = dict[str, Any]
-
-
-def _safe_id(text: str) -> str:
-    if not 0 < len(text) <= 120 or not text.isprintable() or text != text.strip():
-        raise ValueError("an id is 1 to 120 printable characters, with no space at either end")
-    return unicodedata.normalize("NFC", text)
-
-
-class Case(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    id: Annotated[str, AfterValidator(_safe_id)]
-    model: str
-    quantize: Annotated[str, AfterValidator(models.weight_type)] | None = None
-    corpus: str = WIKITEXT
-    offline_corpus: str | None = None
-    settings: Settings = Settings()
-    env: dict[Annotated[str, Field(pattern=r"^\w+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
-    requires: Literal["gpu", "multi-gpu", "cuda", "metal", "vulkan", "rocm"] | None = None
-    parity: tuple[Parity, ...] = ("cpu", "whole-chunk", "flash-attn")
-    tolerance: Tolerance = Tolerance()
 
 
 _CASE_KEYS = (set(Case.model_fields) - {"settings"}) | set(SETTING_KEYS)
@@ -120,7 +96,7 @@ def make_case(values: Table, where: str) -> Case:
 def _expand(entry: Table, where: str) -> Iterator[Table]:
     """One table for each combination of the matrix, with its values put into the id."""
     matrix = _table(entry, "matrix", where)
-    _refuse_unknown(matrix, _CASE_KEYS - {"id", "env", "tolerance"}, f"{where}: matrix")
+    _refuse_unknown(matrix, _CASE_KEYS - {"id", "env", "tolerance", "formerly"}, f"{where}: matrix")
     for key, options in matrix.items():
         if not isinstance(options, list) or not options:
             raise UsageError(f"{where}: matrix.{key} must be a list with at least one value")
@@ -189,8 +165,10 @@ def _cases(path: Path) -> Iterator[Case]:
 def load_suite(name: str | Path) -> Suite:
     built_in = name in BUILT_IN
     path = shipped("data") / f"{name}.toml" if built_in else Path(name).expanduser()
-    if not path.exists():
-        raise UsageError(f"there is no suite {name}. Name a TOML file, or one of {', '.join(BUILT_IN)}.")
+    if name == "" or not path.exists():
+        raise UsageError(
+            f"there is no suite {str(name)!r}. Name a TOML file, or one of {', '.join(BUILT_IN)}."
+        )
     cases: dict[str, Case] = {}
     for case in _cases(path):
         if cases.setdefault(case.id.casefold(), case) is not case:
@@ -204,7 +182,9 @@ def load_suite(name: str | Path) -> Suite:
 
 def single_case(model: str, **values: Any) -> Suite:
     """A model with `score`'s flags stands for a suite of one case."""
+    if empty := next((key for key, value in {"model": model, **values}.items() if value == ""), None):
+        raise UsageError(f"{empty} is empty. Give it a value, or drop it.")
     quantize = values.get("quantize")
-    name = models.short_name(model) + (f"-{quantize.strip().lower()}" if quantize else "")
+    name = models.short_name(model) + (f"-{str(quantize).strip().lower()}" if quantize else "")
     given = {key: value for key, value in values.items() if value is not None}
     return Suite(name, (make_case({"id": name, "model": model, **given}, "the options"),))

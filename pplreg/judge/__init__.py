@@ -1,1 +1,1 @@
-"""Pure functions from traces to verdicts: no I/O and no engine."""
+"""Pure functions from traces to figures, and from findings to verdicts: no I/O and no engine."""

@@ -6,10 +6,11 @@ from statistics import NormalDist
 
 import numpy as np
 
+from pplreg.core.findings import Compared
 from pplreg.core.records import NoiseFloor, Tolerance
-from pplreg.core.result import Comparison, Measure
-from pplreg.core.trace import Array, Trace
-from pplreg.judge.differences import WINDOW, Differences, differences
+from pplreg.core.result import Measure
+from pplreg.core.trace import Array, Differences, Trace
+from pplreg.judge.differences import differences
 from pplreg.judge.floor import LEAST_CORRELATION
 
 FALSE_ALARM_RATE = 1e-3  # for a whole suite
@@ -31,10 +32,12 @@ _HEAVY_TAIL_SHARE = 0.1  # of tokens that may have been sent to another expert
 OTHER_KERNELS = 2.5
 OTHER_MACHINE = 3.0
 _LARGE_BIAS_OF_OTHER_KERNELS = 1.25
+# Of scatter, in nats. Beyond it, the probability of every likely token could move sevenfold and still pass.
+WIDEST_LIMIT = 2.0
 
 
 @dataclass(frozen=True)
-class Policy:
+class Limits:
     suite_size: int = 1
     slack: float = 1.0
     tolerance: Tolerance = field(default_factory=Tolerance)
@@ -57,13 +60,13 @@ def _tamed(values: Array, floor: NoiseFloor) -> Array:
     return np.asarray(values.clip(-bound, bound))
 
 
-def _measures(change: Differences, floor: NoiseFloor, policy: Policy) -> list[Measure]:
+def _measures(change: Differences, floor: NoiseFloor, limits: Limits) -> list[Measure]:
     chunks, tokens = change.nll.shape
-    explicit, slack = policy.tolerance, policy.slack
+    explicit, slack = limits.tolerance, limits.slack
 
     def bias_limit(noise: float, correlation: float, over: int) -> float:
-        significant = policy.z(chunks // over) * _standard_error(correlation, over, tokens)
-        large = _LARGE_BIAS if policy.slack == 1 else _LARGE_BIAS_OF_OTHER_KERNELS
+        significant = limits.z(chunks // over) * _standard_error(correlation, over, tokens)
+        large = _LARGE_BIAS if limits.slack == 1 else _LARGE_BIAS_OF_OTHER_KERNELS
         return slack * noise * max(large, significant)
 
     def nll_measure(name: str, percent: float | None, over: int) -> Measure:
@@ -75,7 +78,7 @@ def _measures(change: Differences, floor: NoiseFloor, policy: Policy) -> list[Me
 
     uncertainty = math.hypot(_standard_error(LEAST_CORRELATION, chunks, tokens), floor.samples**-0.5)
     large = max(_LARGE_SCATTER, math.hypot(1, _LEAST_ADDED_SCATTER / floor.scatter))
-    scatter_limit = explicit.scatter or slack * max(large, 1 + policy.z() * floor.spread * uncertainty)
+    scatter_limit = explicit.scatter or slack * max(large, 1 + limits.z() * floor.spread * uncertainty)
     # A suite that allows more scatter allows its outliers and its chance bias to grow in step.
     slack = max(slack, (explicit.scatter or 0) / _LARGE_SCATTER)
     scatter = float(_tamed(change.distance, floor).mean()) / floor.scatter
@@ -108,74 +111,17 @@ def onset(change: Differences, floor: NoiseFloor, limit: float) -> int:
     return change.first_position + min(int(balance.argmin()), excess.size - 1)
 
 
-def percent(log_ratio: float, signed: bool = True) -> str:
-    value = 100 * math.expm1(min(log_ratio, 50))
-    digits = 0 if abs(value) >= 100 else 2 if abs(value) >= 0.1 else 4
-    return f"{value:{'+' if signed else ''},.{digits}f}%"
-
-
-def _times(ratio: float) -> str:
-    return f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.1f}" if ratio >= 0.1 else f"{ratio:.1g}"
-
-
-def _describe(measure: Measure, change: Differences, floor: NoiseFloor) -> str:
-    size = f"{_times(measure.value)} times the noise floor"
-    limit = f"(limit {_times(measure.limit)})"
-    if measure.name == "scatter":
-        start = onset(change, floor, measure.limit)
-        late = start - change.first_position
-        # Late only if the tokens before it agree; a weak fault crosses the limit at random places.
-        if late and change.distance[:, :late].mean() < floor.scatter * min(measure.limit, measure.value / 3):
-            return f"scatter is {size} {limit}, from position {start} on; earlier positions agree"
-        return f"scatter is {size} {limit}, from position {change.first_position} on (the first scored)"
-    if measure.name == "sharpness":
-        direction = "flatter" if measure.value > 0 else "sharper"
-        return (
-            f"predictions are {direction}: entropy moved {measure.value:+.2g} nats (limit "
-            f"{measure.limit:.2g})"
-        )
-    if measure.name in ("total", "chunk"):
-        chunk = int(np.abs(change.nll.mean(axis=1)).argmax()) + 1
-        subject = "perplexity" if measure.name == "total" else f"the perplexity of chunk {chunk}"
-        return f"{subject} moved {percent(measure.value)} (limit {percent(measure.limit, False)})"
-    values = change.windows if measure.name == "window" else change.distance
-    row, column = np.unravel_index(values.argmax(), values.shape)
-    start = change.first_position + int(column)
-    last = start + min(WINDOW, change.distance.shape[1]) - 1
-    place = f"positions {start}-{last} of chunk {row + 1} are" if measure.name == "window" else ""
-    return f"{place or f'position {start} of chunk {row + 1} is'} off by {size} {limit}"
-
-
-def worst_chunks(change: Differences) -> str:
-    order = np.argsort(-change.distance.mean(axis=1), kind="stable")[:3]
-    return "worst chunks: " + ", ".join(f"{at + 1} ({percent(change.nll[at].mean())})" for at in order)
-
-
 def compare(
-    reference: Trace, trace: Trace, floor: NoiseFloor, policy: Policy, reverse: bool = False
-) -> Comparison:
+    reference: Trace, trace: Trace, floor: NoiseFloor, limits: Limits, reverse: bool = False
+) -> Compared:
     """`reverse` gives changes as from the trace to the reference, still over the reference's top tokens."""
     change = differences(reference, trace)
     if reverse:
         change = replace(change, nll=-change.nll, entropy=-change.entropy)
-    measures = _measures(change, floor, policy)
-    by_name = {measure.name: measure for measure in measures}
-    scatter, chunk_limit = by_name["scatter"], by_name["chunk"].limit
-    if trace.digests == reference.digests:
-        return Comparison(measures=[], evidence=["every logit has the same bits"], chunk_limit=chunk_limit)
-    failed = [measure for measure in measures if measure.failed]
-    if scatter.failed:  # it explains the outliers, and makes the bias limits too tight to mean much
-        failed = [scatter, *(measure for measure in failed if measure.name == "total")]
-    elif by_name["total"].failed and len(trace.digests) == 1:
-        failed = [measure for measure in failed if measure.name != "chunk"]
-    evidence = [_describe(measure, change, floor) for measure in failed]
-    if not failed:
-        added = floor.scatter * math.sqrt(max(scatter.limit**2 - 1, min(scatter.limit, 1) ** 2))
-        evidence = [
-            f"scatter is {_times(scatter.value)} times the noise floor; it would have caught a change of "
-            f"{percent(by_name['total'].limit, False)} in perplexity, or added scatter of {added:.2g} nats"
-        ]
-    return Comparison(measures=measures, evidence=evidence, chunk_limit=chunk_limit)
+    measures = _measures(change, floor, limits)
+    declared = limits.tolerance.floor or limits.tolerance.scatter
+    meaningless = not declared and measures[0].limit * floor.scatter > WIDEST_LIMIT
+    return Compared(measures, change, floor, trace.digests == reference.digests, meaningless)
 
 
 def scatter_between(reference: Trace, trace: Trace) -> float:

@@ -1,13 +1,9 @@
-"""Which paths a case runs, what failing cases share, and which ops have left the GPU."""
-
-from collections.abc import Sequence
+"""Which paths a case runs."""
 
 from pplreg.core.records import Provenance
-from pplreg.core.result import CaseResult, Verdict
 from pplreg.core.settings import Settings
 
 _LONG_CONTEXT = 1024
-_MOST_TRAITS = 3
 
 
 def traits_of(model: str, settings: Settings, provenance: Provenance) -> list[str]:
@@ -35,43 +31,3 @@ def traits_of(model: str, settings: Settings, provenance: Provenance) -> list[st
         *(f"cases that run {op}" for op in ops),
         f"cases of {model}",
     ]
-
-
-def _blames_itself(case: CaseResult) -> bool:
-    failed = [parity for parity in case.parity if parity.comparison.failed]
-    return case.verdict is not Verdict.INCONSISTENT or any(parity.at_fault != "twin" for parity in failed)
-
-
-def what_failures_share(cases: Sequence[CaseResult]) -> str | None:
-    ran = [case for case in cases if case.traits]
-    failed = [case for case in ran if case.exit_code == 1 and _blames_itself(case)]
-    rest = [case for case in ran if case.exit_code == 0]
-    if len(failed) < 2:
-        return None
-    if not rest:
-        return "every case that ran fails, so look at what all paths share"
-    shared = [trait for trait in failed[0].traits if all(trait in case.traits for case in failed)]
-    chosen: list[str] = []
-    while shared and rest and len(chosen) < _MOST_TRAITS:  # each time, the trait that rules most passes out
-        best = min(shared, key=lambda trait: sum(trait in case.traits for case in rest))
-        remaining = [case for case in rest if best in case.traits]
-        if len(remaining) == len(rest):
-            break
-        chosen.append(best)
-        rest = remaining
-    if not chosen and len(failed) >= 2 * len(rest):
-        return "most cases fail, on every kind of path, so look at what all paths share"
-    if not chosen:
-        return f"the {len(failed)} failing cases share no path that the passing ones lack"
-    return (
-        f"only {', and of those only '.join(chosen)} fail ({len(failed)} of {len(failed) + len(rest)} "
-        "such cases)"
-    )
-
-
-def newly_on_cpu(before: Provenance, now: Provenance) -> list[str]:
-    """Ops that ran only on the GPU in the baseline, and now run on the CPU."""
-    if now.run.backend == "cpu" or before.run.backend != now.run.backend:
-        return []
-    was_offloaded = set(before.run.ops.get(before.run.backend, [])) - set(before.run.ops.get("cpu", []))
-    return sorted(was_offloaded & set(now.run.ops.get("cpu", [])))

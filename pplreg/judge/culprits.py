@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from pplreg.core.nodes import Node, NodeError
 from pplreg.core.result import Culprit, OpError
-from pplreg.engine.protocol import Node, NodeError
 
 # Relative error that correct kernels show, given the same inputs.
 _SINGLE_PRECISION = 2e-5

@@ -1,13 +1,14 @@
 """The noise floor: what harmless perturbations do to a case, and how much is too much."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from pplreg.core.records import NoiseFloor
+from pplreg.core.runs import Nudge
 from pplreg.core.settings import Settings
 from pplreg.core.trace import Array, Trace
-from pplreg.engine.protocol import Nudge
 from pplreg.judge.differences import differences
 
 # Half a step of half precision: no larger than a rounding that backends apply all the time.
@@ -27,6 +28,10 @@ _USUAL = {
     "cuda": {"float": 0.04, "bf16": 0.2, "quantized": 0.25},
 }
 _FAR_ABOVE = 5
+# Another backend may round its activations a little more coarsely, and add up in half precision besides.
+# In the shipped baselines, the H100's floors are at most 1.1 times the CPU's, plus 0.035 nats in quadrature.
+_COARSER_GRID, _HALF_PRECISION_SUMS = 1.25, 0.04
+_SIZES = ("scatter", "window_peak", "token_peak", "nll", "entropy")
 
 
 def nudges(tensor_types: Iterable[str], settings: Settings, heavy_tails: bool) -> list[Nudge]:
@@ -77,12 +82,34 @@ def widest(first: NoiseFloor, second: NoiseFloor) -> NoiseFloor:
     return NoiseFloor.model_validate(figures | {"samples": min(first.samples, second.samples)})
 
 
+def highest_beside(trusted: NoiseFloor | None) -> float:
+    """The highest floor that sound kernels show, where trusted ones showed this one."""
+    return math.hypot(_COARSER_GRID * trusted.scatter if trusted else 0, _HALF_PRECISION_SUMS)
+
+
+def bounded(measured: NoiseFloor, highest: float, trusted: NoiseFloor | None) -> NoiseFloor:
+    """No figure is over that of a trusted floor with the scatter `highest`: a fault may inflate just one."""
+    shape = trusted or measured
+    scale = highest / shape.scatter
+    return shape.model_copy(
+        update={name: min(getattr(measured, name), scale * getattr(shape, name)) for name in _SIZES}
+    )
+
+
+def _usual_on(platform: str | None) -> dict[str, float] | None:
+    return next((usual for prefix, usual in _USUAL.items() if (platform or "").startswith(prefix)), None)
+
+
+def usual(platform: str | None, tensor_types: Iterable[str], settings: Settings, heavy_tails: bool) -> float:
+    """The upper end of healthy floors. Any other platform is given CUDA's, which are the higher."""
+    types = {*tensor_types, settings.cache_type_k, settings.cache_type_v} - {"f32", "f16"}
+    kind = "quantized" if types - {"bf16"} else "bf16" if types else "float"
+    rougher = _ROUTER_STEP / HALF_PRECISION_STEP if heavy_tails and kind == "float" else 1
+    return (_usual_on(platform) or _USUAL["cuda"])[kind] * rougher
+
+
 def ceiling(
     platform: str, tensor_types: Iterable[str], settings: Settings, heavy_tails: bool
 ) -> tuple[float, bool]:
     """The floor above which a fault is likelier than rounding, and whether this backend's is known."""
-    types = {*tensor_types, settings.cache_type_k, settings.cache_type_v} - {"f32", "f16"}
-    kind = "quantized" if types - {"bf16"} else "bf16" if types else "float"
-    known = next((usual for prefix, usual in _USUAL.items() if platform.startswith(prefix)), None)
-    limit = _FAR_ABOVE * (known or _USUAL["cuda"])[kind]
-    return limit * (_ROUTER_STEP / HALF_PRECISION_STEP if heavy_tails and kind == "float" else 1), bool(known)
+    return _FAR_ABOVE * usual(platform, tensor_types, settings, heavy_tails), _usual_on(platform) is not None

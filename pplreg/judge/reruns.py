@@ -1,6 +1,5 @@
 """Judges passes over identical input. Only passes with the same threads are compared."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,12 +14,6 @@ from pplreg.judge.compare import scatter_between
 Pattern = Literal["race", "per-process", "first-pass", "state-leak"]
 Place = Literal["first", "after-same", "after-other"]  # what the context had run just before
 _ODD_TRACES_KEPT = 5
-_PATTERNS = {
-    "race": "passes differ with nothing else changed, as in a race",
-    "per-process": "each process agrees with itself, but not with the others: look at what start-up decides",
-    "first-pass": "only the first pass of a process differs from warmed ones: look for lazy initialization",
-    "state-leak": "the outcome follows the input of the pass before: state leaks from the previous chunk",
-}
 
 
 @dataclass(frozen=True)
@@ -86,7 +79,7 @@ def summarize(passes: Sequence[Pass], chunks: Sequence[int], hangs: int = 0, cra
         if usual.setdefault(threads, trace) is trace:
             continue
         places.append(_first_difference(usual[threads], trace))
-        outcome.trace = trace if len(places) <= _ODD_TRACES_KEPT else None
+        outcome.trace = trace.probed_at(usual[threads]) if len(places) <= _ODD_TRACES_KEPT else None
         reruns.differing += count
         reruns.scatter = max(reruns.scatter or 0, finite(scatter_between(usual[threads], trace)) or 0)
     if places:
@@ -98,29 +91,3 @@ def summarize(passes: Sequence[Pass], chunks: Sequence[int], hangs: int = 0, cra
 def rate_bound(trials: int) -> float:
     """The highest rate that would show in none of these trials one time in 20."""
     return float(1 - 0.05 ** (1 / trials))
-
-
-def describe(reruns: Reruns) -> list[str]:
-    started = reruns.passes + reruns.hangs + reruns.crashes
-    lines = [
-        f"{count} of {started} passes {verb} ({count / started:.0%})"
-        for count, verb in ((reruns.hangs, "hung"), (reruns.crashes, "crashed"))
-        if count
-    ]
-    if reruns.differing:
-        sizes = ", ".join(str(outcome.count) for outcome in reruns.outcomes[:8])
-        more = ", ..." if len(reruns.outcomes) > 8 else ""
-        lines += [
-            f"{reruns.differing} of {reruns.passes} passes over the same input gave other bits: "
-            f"{len(reruns.outcomes)} outcomes, seen {sizes}{more} times",
-            f"they first differ at position {reruns.first_position} of chunk {reruns.first_chunk}, "
-            f"with a scatter of up to {reruns.scatter:.2g} nats",
-        ]
-        return lines + ([_PATTERNS[reruns.pattern]] if reruns.pattern else [])
-    if reruns.passes > len(reruns.outcomes):
-        bound = math.ceil(1000 * rate_bound(reruns.passes)) / 10
-        lines.append(
-            f"0 of {reruns.passes} passes differed, so the rate is under {bound:g}% at 95% confidence "
-            f"({reruns.processes} fresh processes)"
-        )
-    return lines

@@ -15,12 +15,12 @@ def _error(title: str, lines: list[str]) -> str:
 
 
 def render(result: Result) -> str:
-    if outline.nothing_ran(result):
-        return _error(figures.tally(result), [outline.NOTHING_RAN])
+    reason = outline.nothing_measured(result)
     # GitHub shows only a step's first ten errors, so the order matters. Its log omits titles.
     titled = (
         (f"{case.id}: {figures.status(case)}", case)
         for case in outline.worst_first(result.cases)
         if case.exit_code
     )
-    return "".join(_error(title, [figures.printable(title), *outline.story(case)]) for title, case in titled)
+    errors = [_error(title, [figures.printable(title), *outline.story(case)]) for title, case in titled]
+    return "".join(errors) + (_error(figures.tally(result), outline.lines([reason])) if reason else "")

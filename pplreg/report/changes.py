@@ -3,8 +3,8 @@
 import numpy as np
 
 from pplreg.core.result import CaseResult
-from pplreg.core.trace import Array, Trace
-from pplreg.judge.differences import Differences, differences
+from pplreg.core.trace import Array, Differences, Trace
+from pplreg.judge.differences import differences
 
 
 def by_token(reference: Trace | None, trace: Trace | None) -> Differences | None:

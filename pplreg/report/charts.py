@@ -9,8 +9,8 @@ import numpy as np
 from pplreg.core.records import NoiseFloor
 from pplreg.core.result import CaseResult, Comparison, OpError, Parity, Rung
 from pplreg.core.trace import Array, Trace
-from pplreg.judge.compare import percent
 from pplreg.report import changes, figures
+from pplreg.report.comparisons import percent
 from pplreg.report.plot import Axis, Plot, linear_axis, log_axis
 
 _MOST_BARS, _MOST_POINTS = 150, 110

@@ -51,8 +51,14 @@ def size(count: int | None) -> str:
     )
 
 
+def fails_as_known(case: CaseResult) -> bool:
+    return bool(case.known and case.verdict and case.verdict.exit_code)
+
+
 def status(case: CaseResult) -> str:
     """The verdict, or what `refresh` makes of the baseline."""
+    if case.known and not case.update:
+        return f"known ({case.verdict})" if fails_as_known(case) else f"{case.verdict} (known fault)"
     if case.update == "changed" and case.verdict:
         return f"changed ({case.verdict})"
     return case.update or case.verdict or "-"
@@ -69,9 +75,13 @@ def heading(result: Result) -> str:
 def tally(result: Result) -> str:
     """The last line: the outcome, and how many cases had each verdict."""
     outcome = {0: "PASS", 1: "FAIL", 125: "NOT MEASURED"}[result.exit_code]
-    counts: Counter[str] = Counter(case.update or case.verdict or "scored" for case in result.cases)
-    order = [*reversed(Verdict), "new", "changed", "unchanged", "scored"]
-    return f"{outcome}: " + ", ".join(f"{counts[name]} {name}" for name in order if counts[name])
+    counts: Counter[str] = Counter(
+        "known" if fails_as_known(case) else case.update or case.verdict or "scored" for case in result.cases
+    )
+    order = [*reversed(Verdict), "known", "new", "changed", "unchanged", "scored"]
+    beside = sum(bool(case.known) and not fails_as_known(case) for case in result.cases)
+    told = ", ".join(f"{counts[name]} {name}" for name in order if counts[name])
+    return f"{outcome}: {told}" + (f" ({beside} with a known fault)" if beside else "")
 
 
 def culprit_title(culprit: Culprit) -> str:

@@ -8,9 +8,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from pplreg.core.result import CaseResult, Measure, Result, Verdict
-from pplreg.judge.compare import percent
-from pplreg.judge.differences import WINDOW
+from pplreg.core.trace import WINDOW
 from pplreg.report import charts, figures, outline, sides
+from pplreg.report.comparisons import percent
 
 _TONES = {0: "pass", 1: "fail", 125: "unmeasured"}
 _MEASURES = {
@@ -46,7 +46,7 @@ def _gauge(measure: Measure) -> _Gauge:
 
 
 def _tone(case: CaseResult) -> str:
-    unjudged = case.verdict in (None, Verdict.SKIPPED)
+    unjudged = case.verdict in (None, Verdict.SKIPPED) or case.known
     return "plain" if unjudged else _TONES[case.exit_code]
 
 

@@ -29,7 +29,7 @@ def _case(suite: Element, case: CaseResult) -> None:
     message = ": ".join([status, *story[:1]])
     if case.exit_code:
         _add(element, "failure" if case.exit_code == 1 else "error", story, type=status, message=message)
-    elif case.verdict is Verdict.SKIPPED:
+    elif case.verdict is Verdict.SKIPPED or figures.fails_as_known(case):
         _add(element, "skipped", story, message=message)
     elif story:
         _add(element, "system-out", story)
@@ -44,8 +44,9 @@ def render(result: Result) -> str:
     _properties(suite, platform=result.platform, engine=result.engine, against=result.against)
     for case in result.cases:
         _case(suite, case)
-    if outline.nothing_ran(result):  # readers of JUnit take skipped tests alone for a pass
-        _case(suite, CaseResult(id="some case ran", verdict=Verdict.ERROR, evidence=[outline.NOTHING_RAN]))
+    if reason := outline.nothing_measured(result):  # readers of JUnit would take the cases alone for a pass
+        test = _add(suite, "testcase", name="some case ran", classname=name)
+        _add(test, "error", [reason], type="error", message=f"error: {reason}")
     if told := [*outline.culprit_lines(result), *outline.rung_lines(result), *result.notes]:
         _add(suite, "system-out", told)
     counted = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}

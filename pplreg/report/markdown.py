@@ -106,7 +106,9 @@ def _remarks(result: Result) -> list[str]:
     """What a passing case has to say: its warnings, why it was skipped, how far a hunt went."""
     told: dict[str, list[str]] = {}
     for case in (case for case in result.cases if not case.exit_code):
-        telling = case.verdict is Verdict.SKIPPED or result.command == "variance"
+        telling = (
+            case.verdict is Verdict.SKIPPED or figures.fails_as_known(case) or result.command == "variance"
+        )
         for text in (*(case.evidence if telling else ()), *(f"warning: {text}" for text in case.warnings)):
             told.setdefault(text, []).append(case.id)
     return [

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from pplreg.core.result import CaseResult, Result, Verdict
 from pplreg.report import figures
 
-NOTHING_RAN = "no case ran, so nothing was measured"
-
 
 def worst_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
     """Failures, then what could not be measured, then passes; each by verdict, in the suite's order."""
@@ -14,14 +12,19 @@ def worst_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
 
     def place(case: CaseResult) -> tuple[int, bool, int, str]:
         urgency = (1, 125, 0).index(case.exit_code)
-        return urgency, case.verdict is Verdict.SKIPPED, order.index(case.verdict), case.update or ""
+        return urgency, case.verdict is Verdict.SKIPPED, order.index(case.verdict), figures.status(case)
 
     return sorted(cases, key=place)
 
 
-def nothing_ran(result: Result) -> bool:
-    """The run does not pass, though no case of it failed."""
-    return result.exit_code != 0 and not any(case.exit_code for case in result.cases)
+def nothing_measured(result: Result) -> str | None:
+    """Why the run as a whole cannot pass, whatever its cases' verdicts."""
+    if result.idle_gpus:
+        return (
+            f"on {', '.join(result.idle_gpus)}, every case left its matmuls or its attention to the CPU, "
+            "so the GPU was not measured. Check that the device supports them, or pass --backend cpu."
+        )
+    return "no case ran, so nothing was measured" if result.nothing_ran else None
 
 
 def headline(result: Result) -> str:
@@ -36,7 +39,7 @@ def headline(result: Result) -> str:
 
 
 def notes(result: Result) -> list[str]:
-    return [NOTHING_RAN, *result.notes] if nothing_ran(result) else result.notes
+    return [reason, *result.notes] if (reason := nothing_measured(result)) else result.notes
 
 
 def lines(texts: Iterable[str]) -> list[str]:

@@ -4,7 +4,7 @@ from typing import Self
 
 from rich.text import Text
 
-from pplreg.commands.options import Progress
+from pplreg.core.progress import Progress
 from pplreg.report.figures import printable
 from pplreg.report.terminal import line, make_console
 

@@ -3,6 +3,7 @@
 from importlib import import_module
 from pathlib import Path
 
+from pplreg.core.errors import PplregError
 from pplreg.core.result import Result
 from pplreg.store.files import write_together
 
@@ -24,6 +25,12 @@ def render(result: Result, kind: str) -> str:
     return text
 
 
-def save(result: Result, paths: dict[str, Path]) -> None:
+def save(result: Result, paths: dict[str, Path]) -> list[PplregError]:
+    """Write all that can be written, and return what stopped the others."""
+    errors = []
     for kind, path in paths.items():
-        write_together({path: render(result, kind).encode(errors="backslashreplace")})
+        try:
+            write_together({path: render(result, kind).encode(errors="backslashreplace")})
+        except PplregError as error:
+            errors.append(error)
+    return errors

@@ -1,6 +1,8 @@
 """The result as a table, followed by the evidence for whatever did not pass."""
 
+import errno
 import math
+import os
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -9,15 +11,21 @@ from rich.table import Table
 from rich.text import Text
 
 from pplreg.core.result import CaseResult, Result, Verdict
-from pplreg.report import figures
+from pplreg.report import figures, outline
 
 _STYLES = {0: "green", 1: "bold red", 125: "yellow"}
 _PIPED_WIDTH = 200  # a log has no width, and a wrapped table cannot be searched
 _PLOT_WIDTH = 40
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit with 1, which means that the kernels are wrong."""
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
+
+
 def make_console(stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    console = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
     return console
@@ -40,6 +48,8 @@ def _table(
 
 
 def _style(case: CaseResult) -> str:
+    if case.known:
+        return "cyan"
     return "dim" if case.verdict is Verdict.SKIPPED else _STYLES[case.exit_code]
 
 
@@ -165,7 +175,7 @@ def show(result: Result, console: Console) -> None:
     for place, culprit in enumerate(result.culprits, 1):
         line(console, f"{place}. {figures.culprit_title(culprit)}", "bold")
         line(console, f"   {figures.culprit_details(culprit)}")
-    for note in result.notes:
+    for note in outline.notes(result):
         line(console, f"note: {note}")
     if result.command not in ("score", "ladder") or result.exit_code:
         line(console, figures.tally(result), _STYLES[result.exit_code])

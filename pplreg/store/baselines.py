@@ -3,7 +3,6 @@
 import glob
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -11,9 +10,10 @@ import xxhash
 from pydantic import Field
 
 from pplreg.core import trace_codec
+from pplreg.core.baseline import Baseline
 from pplreg.core.errors import PplregError
-from pplreg.core.records import Identity, NoiseFloor, Provenance, Record, read_record
-from pplreg.core.trace import Trace
+from pplreg.core.records import Identity, NoiseFloor, Provenance, Record
+from pplreg.store.documents import FormatTooNew, read_record
 from pplreg.store.files import cache_dir, key_of, locked, write_together
 
 FORMAT = 1
@@ -32,16 +32,6 @@ class BaselineFile(Record):
     identity: Identity
     provenance: Provenance
     arrays: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
-
-
-@dataclass(frozen=True)
-class Baseline:
-    case: str
-    corpus: str
-    identity: Identity
-    provenance: Provenance
-    floor: NoiseFloor
-    trace: Trace
 
 
 def file_name(text: str) -> str:
@@ -89,12 +79,22 @@ class BaselineStore:
             raise PplregError(f"the baseline {arrays} is corrupt: {cause}. {_REMEDY}") from error
         return Baseline(stored.case, stored.corpus, stored.identity, stored.provenance, stored.floor, trace)
 
+    def replaceable(self, platform: str, corpus: str, case: str) -> Baseline | None:
+        """A corrupt baseline may be replaced; a newer pplreg's may not."""
+        try:
+            return self.load(platform, corpus, case)
+        except FormatTooNew:
+            raise
+        except PplregError:
+            return None
+
     def save(self, baselines: Sequence[Baseline]) -> None:
         """New arrays go in beside the old, then each JSON file is switched by a rename."""
         arrays: dict[Path, bytes] = {}
         documents: dict[Path, bytes] = {}
         for baseline in baselines:
             path = self.path(baseline.provenance.platform, baseline.corpus, baseline.case)
+            assert baseline.floor is not None
             data = trace_codec.encode(baseline.trace, for_baseline=True)
             stored = BaselineFile(
                 case=baseline.case,

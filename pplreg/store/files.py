@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import xxhash
@@ -98,7 +98,8 @@ def write_together(contents: dict[Path, bytes]) -> None:
         ) from error
     finally:
         for scratch in staged.values():
-            scratch.unlink(missing_ok=True)
+            with suppress(OSError):
+                scratch.unlink()
 
 
 def read_text(path: Path, what: str, limit: int, error: type[PplregError] = PplregError) -> str:

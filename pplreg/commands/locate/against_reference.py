@@ -9,8 +9,9 @@ from pathlib import Path
 
 from pplreg.commands.locate.probe import Budget, Probe, Side, narrow
 from pplreg.core.errors import PplregError
+from pplreg.core.nodes import Node, NodeError
 from pplreg.core.result import Result
-from pplreg.engine.protocol import Node, NodeError, Watch
+from pplreg.engine.protocol import Watch
 from pplreg.judge import culprits
 
 # Ops that a backend may fold into the kernel of the op that feeds them.
@@ -26,15 +27,15 @@ class OwnErrors:
     def _errors(self, points: Sequence[int]) -> list[tuple[Node, NodeError]]:
         """Run both engines in step. Tensors pass through a pipe, so neither memory nor disk fills."""
         keys = frozenset(self._nodes[at].key for at in points)
-        for side in (self._probe, self._reference):
-            side.open(watched=True)
+        self._probe.open(watched=True)
+        sender = self._reference.open(watched=True)
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as beside:
             os.mkfifo(pipe := Path(folder) / "tensors")
             sending = beside.submit(self._reference.watch, Watch(keys, send_to=pipe))
             try:
                 return self._probe.watch(Watch(keys, receive_from=pipe))[1].errors
             except BaseException:
-                self._reference.engine.child_for(self._reference.job).kill()
+                sender.kill()
                 raise
             finally:
                 sending.exception()

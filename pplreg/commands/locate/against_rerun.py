@@ -3,8 +3,9 @@
 from collections import Counter
 
 from pplreg.commands.locate.probe import Budget, Probe, Side, narrow
+from pplreg.core.nodes import Node
 from pplreg.core.result import Culprit, Result
-from pplreg.engine.protocol import Node, Sighting, Watch
+from pplreg.engine.protocol import Sighting, Watch
 from pplreg.engine.tensor_error import measure_error
 from pplreg.judge.culprits import culprit
 
@@ -34,7 +35,7 @@ class RaceHunt:
             probe.restart()
             for _ in range(_ROUNDS_PER_PROCESS):
                 rounds += 1
-                probe.lab.progress.tick(f"watched pass {rounds}")
+                probe.workspace.progress.tick(f"watched pass {rounds}")
                 sighting = probe.watch(Watch(expected=expected))[1]
                 if sighting.varied:
                     self._result.culprits = [self._describe(sighting.varied, sighting)]

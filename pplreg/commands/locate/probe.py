@@ -8,24 +8,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from pplreg.commands.lab import Lab, Subject
+from pplreg.checks.prepared import PreparedCase
 from pplreg.commands.variance import timeout_after
+from pplreg.commands.workspace import Workspace
+from pplreg.core.nodes import Node
+from pplreg.core.runs import Job
 from pplreg.core.trace import Trace
-from pplreg.engine.protocol import Job, Node, Sighting, Watch
-from pplreg.engine.runner import Engine, collect
-from pplreg.engine.supervisor import Child, EngineDied
+from pplreg.engine.engine import Engine
+from pplreg.engine.protocol import Sighting, Watch
+from pplreg.engine.supervisor import EngineDied
+from pplreg.engine.worker import Worker
 
 _MARKER_BYTES = 1 << 14
 _SPLITS_TRIED = 3
 
 
 class Budget:
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self.restart()
-
-    def restart(self) -> None:
-        self._end = time.monotonic() + self.seconds
+    def __init__(self, seconds: float, used: float = 0) -> None:
+        self.seconds, self._end = seconds, time.monotonic() + seconds - used
 
     @property
     def spent(self) -> bool:
@@ -33,13 +33,16 @@ class Budget:
 
 
 class Probe:
-    def __init__(self, lab: Lab, engine: Engine, job: Job, subject: Subject, batch: range) -> None:
+    def __init__(
+        self, workspace: Workspace, engine: Engine, job: Job, prepared: PreparedCase, batch: range
+    ) -> None:
         # Two engines take turns on the same cores, so neither may spin while it waits.
         self.job = replace(job, env=tuple(sorted({"OMP_WAIT_POLICY": "passive", **dict(job.env)}.items())))
-        self.lab, self.engine, self.subject, self.batch = lab, engine, subject, batch
-        self.tokens = subject.tokens[batch.start : batch.stop]
+        self.workspace, self.engine, self.prepared, self.batch = workspace, engine, prepared, batch
+        self.tokens = prepared.tokens.ids[batch.start : batch.stop]
         self.last_started: Node | None = None
-        self._opened: tuple[Child, bool] | None = None
+        self._worker: Worker | None = None
+        self._watched: bool | None = None  # how its context was opened
         self._slowest = 0.0
 
     @property
@@ -48,24 +51,27 @@ class Probe:
 
     def with_variable(self, name: str) -> "Probe":
         job = replace(self.job, env=(*self.job.env, (name, "1")))
-        return Probe(self.lab, self.engine, job, self.subject, self.batch)
+        return Probe(self.workspace, self.engine, job, self.prepared, self.batch)
 
     def restart(self) -> None:
-        self.engine.child_for(self.job).close()
+        """End its process. The next pass starts another."""
+        if self._worker:
+            self._worker.close()
 
-    def open(self, watched: bool) -> Child:
-        child = self.engine.child_for(self.job)
-        if self._opened != (child, watched):
-            child.timeout = self.engine.timeout
-            self.engine.open(self.job, watched=watched)
-            self._opened = (child, watched)
-        return child
+    def open(self, watched: bool) -> Worker:
+        if not (self._worker and self._worker.alive):
+            self._worker, self._watched = self.engine.worker_for(self.job), None
+        if self._watched != watched:
+            self._worker.timeout = self.engine.timeout
+            self._worker.open(self.job, watched=watched)
+            self._watched = watched
+        return self._worker
 
     def _pass(self, watched: bool, method: str, argument: object) -> tuple[Trace, Sighting]:
-        child, started = self.open(watched), time.monotonic()
+        worker, started = self.open(watched), time.monotonic()
         if self._slowest:
-            child.timeout = timeout_after(self.lab, self._slowest)
-        answer = collect(child, [self.batch], method, self.tokens, argument)
+            worker.timeout = timeout_after(self.workspace, self._slowest)
+        answer = worker.collect([self.batch], method, self.tokens, argument)
         self._slowest = max(self._slowest, time.monotonic() - started)
         return answer
 

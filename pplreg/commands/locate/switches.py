@@ -2,29 +2,31 @@
 
 from collections.abc import Callable
 
-from pplreg.commands.lab import Lab
 from pplreg.commands.locate.probe import Budget, Probe
+from pplreg.commands.workspace import Workspace
 from pplreg.core.errors import PplregError
 from pplreg.core.result import CaseResult, Verdict
-from pplreg.judge.compare import OTHER_KERNELS, Policy, compare
+from pplreg.judge.compare import OTHER_KERNELS, Limits, compare
 
 
 def _symptom(
     case: CaseResult, probe: Probe, reference: Probe | None, patience: int | None
 ) -> Callable[[Probe], bool] | None:
     """A test for the fault in unwatched passes, or None if it cannot be shown that way."""
-    if case.verdict is Verdict.NONDETERMINISTIC:
+    if reference is None and patience:
 
         def varies(trial: Probe) -> bool:
             first = trial.unwatched().digests
-            for attempt in range(patience or 0):
+            for attempt in range(patience):
                 if attempt % 4 == 3:
                     trial.restart()
                 if trial.unwatched().digests != first:
                     return True
             return False
 
-        return varies if patience else None
+        return varies
+    if case.verdict is Verdict.NONDETERMINISTIC:
+        return None
     floor = case.baseline_floor
     if floor is None or case.baseline_trace is None:
         return None
@@ -34,16 +36,16 @@ def _symptom(
         if reference and not against_baseline
         else case.baseline_trace.select(probe.batch)
     )
-    policy = Policy(slack=1 if against_baseline else OTHER_KERNELS)
+    limits = Limits(slack=1 if against_baseline else OTHER_KERNELS)
 
     def differs(trial: Probe) -> bool:
-        return compare(good, trial.unwatched(), floor, policy).failed
+        return compare(good, trial.unwatched(), floor, limits).failed
 
     return differs if differs(probe) else None
 
 
 def try_switches(
-    lab: Lab,
+    workspace: Workspace,
     probe: Probe,
     case: CaseResult,
     reference: Probe | None,
@@ -58,18 +60,19 @@ def try_switches(
             "the engine's switches were not tried: "
             "the fault does not show reliably enough in unwatched passes"
         ]
+    probe.restart()  # a large model must not be loaded twice
     outcomes: dict[str, list[str]] = {}
     for name in probe.engine.contents.switches(probe.job.backend):
         if budget.spent:
             outcome = "not tried before the budget ended:"
         else:
-            lab.progress.step(f"trying {name}=1")
+            workspace.progress.step(f"trying {name}=1")
+            switched = probe.with_variable(name)
             try:
-                outcome = (
-                    "the fault stays with" if shows(probe.with_variable(name)) else "the fault goes away with"
-                )
+                outcome = "the fault stays with" if shows(switched) else "the fault goes away with"
             except PplregError:
                 outcome = "the engine does not run with"
+            switched.restart()
         outcomes.setdefault(outcome, []).append(f"{name}=1")
     return [
         f"{outcome} {', '.join(names)}"

@@ -54,6 +54,10 @@ class Contents:
             if name.startswith(_RUNTIME_VARIABLES) or name in self._names
         }
 
+    def may_read(self, variable: str) -> bool:
+        """ggml composes some of its names at run time, so they all count."""
+        return variable.startswith("GGML_") or variable in self._names
+
     def switches(self, backend: str) -> list[str]:
         """The engine's own variables that turn an optimization of this backend off."""
         own = {"vulkan": "VK", "rocm": "CUDA"}.get(backend, backend.upper())

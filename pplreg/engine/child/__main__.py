@@ -5,9 +5,11 @@ import resource
 import select
 import sys
 import threading
+import traceback
 from multiprocessing.connection import Connection
+from pathlib import Path
 
-from pplreg.core.errors import PplregError
+from pplreg.core.errors import PplregError, Unsupported
 from pplreg.engine.child import log
 from pplreg.engine.child.model import ComputeFailure
 from pplreg.engine.child.session import Session
@@ -47,10 +49,21 @@ class Server:
                     self.send("result", None)
                 else:
                     self.send("result", getattr(self._session, method)(*arguments, **options))
+            except Unsupported as error:
+                self.send("unsupported", str(error))
             except (PplregError, OSError) as error:
                 self.send("error", str(error))
             except ComputeFailure as error:
                 self.send("fault", str(error))
+            except MemoryError:
+                self.send("error", "the engine's process ran out of memory. Use a smaller context or batch.")
+            except Exception as error:  # dying of it would look like a crash of the kernels
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                self.send(
+                    "error",
+                    f"pplreg's own code failed in the engine's process, at {Path(place.filename).name}:"
+                    f"{place.lineno}: {error!r}. It says nothing about the kernels; please report it.",
+                )
 
 
 def exit_with_parent(lifeline: int) -> None:

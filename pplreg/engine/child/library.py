@@ -2,7 +2,7 @@
 
 import ctypes as c
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ class DeviceFacts(c.Structure):
 
 
 class Vocabulary(c.Structure):
-    _fields_ = _fields(INT, "size bos eos adds_bos")
+    _fields_ = _fields(INT, "size bos eos adds_bos has_tokenizer")
 
 
 class ContextOptions(c.Structure):
@@ -46,7 +46,7 @@ class TensorFacts(c.Structure):
 class Figures(c.Structure):
     _fields_ = (
         *_fields(INT, "vocabulary top"),
-        *_fields(POINTER, "targets probe_ids nll entropy top_logprobs probe_logprobs top_ids fingerprints"),
+        *_fields(POINTER, "targets nll entropy top_logprobs top_ids fingerprints"),
     )
 
 
@@ -58,7 +58,7 @@ _BRIDGE: dict[str, tuple[Any, ...]] = {
     "pr_each_cpu_feature": (None, ON_TEXT),
     "pr_device_count": (INT,),
     "pr_device": (None, INT, POINTER),
-    "pr_device_memory_used": (c.c_int64, INT),
+    "pr_device_memory_free": (c.c_int64, INT),
     "pr_heartbeats": (c.c_long,),
     "pr_tensor_type": (INT, TEXT),
     "pr_file_type": (INT, TEXT),
@@ -75,6 +75,8 @@ _BRIDGE: dict[str, tuple[Any, ...]] = {
     "pr_logits": (POINTER, POINTER),
     "pr_op": (TEXT, POINTER),
     "pr_describe": (None, POINTER, POINTER),
+    "pr_census_clear": (None,),
+    "pr_each_census_field": (None, ON_TEXT),
     "pr_read": (None, POINTER, POINTER),
     "pr_write": (None, POINTER, POINTER),
     "pr_to_float": (c.c_bool, INT, POINTER, POINTER, c.c_int64),
@@ -131,6 +133,17 @@ class Library:
                 f"the engine found no CPU backend in {launch.backend_folder}. Build its `llama` target again."
             )
         self.inventory = Inventory(devices, tuple(_collect(self.api.pr_each_cpu_feature)))
+
+    def census(self) -> dict[str, list[str]]:
+        """The ops that ran since it was cleared, by backend."""
+        fields = _collect(self.api.pr_each_census_field)
+        ops: dict[str, set[str]] = {}
+        for op, kind, buffer in zip(fields[::3], fields[1::3], fields[2::3], strict=True):
+            ops.setdefault(backend_of(buffer), set()).add(f"{op}({kind})" if kind else op)
+        return {backend: sorted(ops[backend]) for backend in sorted(ops)}
+
+    def free_memory(self, devices: Sequence[Device]) -> int:
+        return sum(self.api.pr_device_memory_free(device.index) for device in devices)
 
     def _refuse_strangers(self, launch: Launch) -> None:
         own = {path.resolve().parent for path in launch.libraries} | {launch.backend_folder.resolve()}

@@ -4,11 +4,12 @@ import os
 import re
 import sys
 
-from pplreg.core.errors import PplregError
+from pplreg.core.errors import PplregError, Unsupported
 from pplreg.core.settings import Settings
 from pplreg.engine.protocol import backend_of
 
 _ERROR_LINE = re.compile(r"error|fail|invalid|unknown|cannot|not support|requires|must ", re.IGNORECASE)
+_NO_SUCH_PATH = re.compile(r"not support|unsupported|not compatible|incompatible|requires", re.IGNORECASE)
 
 
 def mark() -> int:
@@ -27,8 +28,17 @@ def reason(log: str) -> str:
     return "; ".join(line.strip() for line in telling[:2])
 
 
-def mismatch(name: str, asked: object, got: object) -> PplregError:
-    return PplregError(
+def refusal(log: str) -> PplregError:
+    """Why a context could not be opened. Only the engine's own word makes it a path that does not exist."""
+    cause = reason(log)
+    return (Unsupported if _NO_SUCH_PATH.search(cause) else PplregError)(
+        f"the engine refused these settings: {cause}. "
+        "Change them, or use a smaller context or batch if memory is short."
+    )
+
+
+def mismatch(name: str, asked: object, got: object, error: type[PplregError] = PplregError) -> PplregError:
+    return error(
         f"{name} did not take effect: asked for {asked}, but the engine reports {got}. "
         "Choose a value that this engine and model support, or check that --headers match the build."
     )
@@ -72,5 +82,5 @@ def confirm_context(log: str, settings: Settings) -> bool | None:
     states = re.findall(r"(?:flash_attn += |Flash Attention.*?)(enabled|disabled|\b[01]\b)", log)
     flash_attn = states[-1] in ("enabled", "1") if states else None
     if settings.flash_attn != "auto" and flash_attn != (settings.flash_attn == "on"):
-        raise mismatch("flash_attn", settings.flash_attn, states[-1] if states else "nothing")
+        raise mismatch("flash_attn", settings.flash_attn, states[-1] if states else "nothing", Unsupported)
     return flash_attn

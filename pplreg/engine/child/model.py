@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pplreg.core.errors import PplregError
+from pplreg.core.errors import PplregError, Unsupported
 from pplreg.core.settings import Settings
 from pplreg.core.trace import Array
 from pplreg.engine.child import log
@@ -26,7 +26,7 @@ class ComputeFailure(Exception):
 
 def _require(library: Library, feature: str, setting: str) -> None:
     if feature not in library.features:
-        raise PplregError(
+        raise Unsupported(
             f"this engine lacks the setting {setting} (its llama.h has no {feature}). "
             "Leave the case out with -k, or use a newer engine."
         )
@@ -43,7 +43,7 @@ class Model:
     ) -> None:
         if not settings.repack:
             _require(library, "use_extra_bufts", "repack = false")
-        self.library, self.gpus = library, gpus
+        self.library, self.path, self.gpus = library, path, gpus
         layers = settings.gpu_layers if settings.gpu_layers >= 0 else _ALL_LAYERS
         start = log.mark()
         self.handle = library.api.pr_load_model(
@@ -68,6 +68,11 @@ class Model:
         self.library.api.pr_free_model(self.handle)
 
     def tokenize(self, text: str) -> Array:
+        if not self.vocabulary.has_tokenizer:
+            raise PplregError(
+                f"{self.path} has no tokenizer, so it cannot read a text. "
+                "Convert it again with its vocabulary."
+            )
         data = text.encode()
         tokens = np.empty(len(data) + 16, np.int32)
         count = self.library.api.pr_tokenize(self.handle, data, len(data), tokens.ctypes.data, tokens.size)
@@ -86,7 +91,9 @@ class Model:
 
 
 class Context:
-    def __init__(self, model: Model, settings: Settings, hook: Hook | None = None) -> None:
+    def __init__(
+        self, model: Model, settings: Settings, hook: Hook | None = None, census: bool = False
+    ) -> None:
         if not settings.op_offload and model.gpus:
             _require(model.library, "op_offload", "op_offload = false")
         self.model, self.settings, self.hook = model, settings, hook
@@ -94,14 +101,13 @@ class Context:
         self._hook_error: BaseException | None = None
         self._armed = False
         self._callback = ON_NODE(self._on_node) if hook else None
+        if census:
+            self._callback = c.cast(self._api.pr_census_on_node, ON_NODE)
         options = self._options()
         start = log.mark()
         self.handle = self._api.pr_open_context(model.handle, c.byref(options), self._callback)
         if not self.handle:
-            raise PplregError(
-                f"the engine refused these settings: {log.reason(log.since(start))}. "
-                "Change them, or use a smaller context or batch if memory is short."
-            )
+            raise log.refusal(log.since(start))
         try:
             self._confirm_sizes(options)
             self.flash_attn = log.confirm_context(log.since(start), settings)
@@ -110,6 +116,7 @@ class Context:
             self.close()
             raise
         self._armed = True
+        self._api.pr_census_clear()
 
     def _options(self) -> ContextOptions:
         settings = self.settings

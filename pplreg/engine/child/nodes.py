@@ -6,9 +6,11 @@ from collections import Counter
 
 import numpy as np
 
+from pplreg.core.nodes import Node
+from pplreg.core.runs import Nudge
 from pplreg.core.trace import Array
 from pplreg.engine.child.library import Library, TensorFacts
-from pplreg.engine.protocol import Node, Nudge, backend_of
+from pplreg.engine.protocol import backend_of
 
 _NO_WORK = frozenset({b"NONE", b"VIEW", b"RESHAPE", b"PERMUTE", b"TRANSPOSE"})
 _ATTENTION = ("SOFT_MAX", "FLASH_ATTN_EXT")
@@ -100,28 +102,6 @@ class Hook:
             self.api.pr_tensor_type(facts.type), data.ctypes.data, values.ctypes.data, values.size
         )
         return values if converted else None
-
-
-class Census(Hook):
-    """Lists which op ran on which backend, with which weight or cache type."""
-
-    def __init__(self, library: Library) -> None:
-        super().__init__(library)
-        self.ops: dict[str, set[str]] = {}
-        self._sizes: Counter[int] = Counter()
-        self._listening = True
-
-    def begin_call(self, positions: range) -> None:
-        super().begin_call(positions)
-        self._sizes[len(positions)] += 1
-        self._listening = self._sizes[len(positions)].bit_count() == 1  # steps of one size hardly differ
-
-    def wants(self, tensor: int) -> bool:
-        if self._listening and (node := self.identify(tensor)):
-            kind = node.input_types[1] if node.op == "FLASH_ATTN_EXT" else node.weight_type
-            label = f"{node.op}({kind})" if kind else node.op
-            self.ops.setdefault(node.backend, set()).add(label)
-        return False
 
 
 class Nudger(Hook):

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 import xxhash
 
-from pplreg.core.trace import TOP_TOKENS, Array, Trace
+from pplreg.core.trace import LIKELY_TOKENS, TOP_TOKENS, Array, Trace
 from pplreg.engine.child.library import Figures
 from pplreg.engine.child.model import Context
 
@@ -23,23 +23,20 @@ Tap = Callable[[range, Array, Array], None]
 class BatchFigures:
     """The arrays that the reducer fills for one batch. Each chunk's last output predicts nothing."""
 
-    def __init__(self, tokens: Array, first: int, vocabulary: int, probe_ids: Array | None) -> None:
-        self.first = first
+    def __init__(self, tokens: Array, first: int, vocabulary: int, likely: bool = False) -> None:
+        self.first, self._likely = first, likely
+        top = LIKELY_TOKENS if likely else TOP_TOKENS
         shape = (len(tokens), tokens.shape[1] - first)
         self.arrays: dict[str, Array] = {
             "targets": np.zeros(shape, np.int32),
             "nll": np.empty(shape, np.float32),
             "entropy": np.empty(shape, np.float32),
-            "top_ids": np.empty((*shape, TOP_TOKENS), np.int32),
-            "top_logprobs": np.empty((*shape, TOP_TOKENS), np.float32),
+            "top_ids": np.empty((*shape, top), np.int32),
+            "top_logprobs": np.empty((*shape, top), np.float32),
             "fingerprints": np.empty(shape, np.uint64),
         }
         self.arrays["targets"][:, :-1] = tokens[:, first + 1 :]
-        if probe_ids is not None:
-            self.arrays["probe_ids"] = np.zeros((*shape, TOP_TOKENS), np.int32)
-            self.arrays["probe_ids"][:, :-1] = probe_ids.clip(0, vocabulary - 1)
-            self.arrays["probe_logprobs"] = np.empty((*shape, TOP_TOKENS), np.float32)
-        self.struct = Figures(vocabulary, TOP_TOKENS, **{k: a.ctypes.data for k, a in self.arrays.items()})
+        self.struct = Figures(vocabulary, top, **{k: a.ctypes.data for k, a in self.arrays.items()})
 
     def slots(self, positions: range) -> Array:
         chunks, outputs = self.arrays["nll"].shape
@@ -51,14 +48,20 @@ class BatchFigures:
         nll = self.arrays["nll"]
         nll[np.isnan(nll[:, -1]), -2] = np.nan  # a NaN in the unscored output must not go unseen
         scored = {name: array[:, :-1] for name, array in self.arrays.items() if name != "targets"}
+        if self._likely:
+            for name in ("ids", "logprobs"):
+                scored[f"probe_{name}"] = scored[f"top_{name}"]
+                scored[f"top_{name}"] = scored[f"top_{name}"][..., :TOP_TOKENS]
         return Trace(self.first, digests, **scored)
 
 
 class Scorer:
     """With several contexts, one decodes while the logits of the others are reduced in place."""
 
-    def __init__(self, contexts: Sequence[Context], threads: int, tap: Tap | None = None) -> None:
-        self._contexts, self._tap = contexts, tap
+    def __init__(
+        self, contexts: Sequence[Context], threads: int, likely: bool, tap: Tap | None = None
+    ) -> None:
+        self._contexts, self._likely, self._tap = contexts, likely, tap
         self._settings, self._model = contexts[0].settings, contexts[0].model
         self._threads = threads
         self._pool = ThreadPoolExecutor(self._threads)
@@ -68,7 +71,6 @@ class Scorer:
         self,
         tokens: Array,
         batches: Sequence[range],
-        probe_ids: Array | None,
         on_batch: Callable[[Trace], None],
         on_call: Callable[[], None],
     ) -> None:
@@ -77,10 +79,7 @@ class Scorer:
         with self._pool, ThreadPoolExecutor(len(self._contexts)) as finishers:
             for number, chunks in enumerate(batches):
                 context = self._contexts[number % len(self._contexts)]
-                probes = None if probe_ids is None else probe_ids[chunks.start : chunks.stop]
-                finish = self._decode(
-                    context, chunks, tokens[chunks.start : chunks.stop].copy(), probes, on_call
-                )
+                finish = self._decode(context, chunks, tokens[chunks.start : chunks.stop].copy(), on_call)
                 pending.append(finishers.submit(finish))
                 if len(pending) == len(self._contexts):
                     on_batch(pending.popleft().result())
@@ -94,12 +93,11 @@ class Scorer:
         context: Context,
         chunks: range,
         tokens: Array,
-        probes: Array | None,
         on_call: Callable[[], None],
     ) -> Callable[[], Trace]:
         """Decode one batch, and return the work that is left to do on its last logits."""
         first, vocabulary = self._settings.first_scored, self._model.vocabulary
-        figures = BatchFigures(tokens, first, vocabulary.size, probes)
+        figures = BatchFigures(tokens, first, vocabulary.size, self._likely)
         if vocabulary.adds_bos:
             tokens[:, 0] = vocabulary.bos
         context.clear()

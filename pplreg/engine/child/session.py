@@ -10,16 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from pplreg.core.errors import PplregError
+from pplreg.core.runs import Job, Nudge, RunInfo, Usage
 from pplreg.core.settings import Settings
 from pplreg.core.trace import Array
 from pplreg.engine.child import log, tokenizing
 from pplreg.engine.child.divergence import LogitExchange
 from pplreg.engine.child.library import Library
 from pplreg.engine.child.model import Context, Model
-from pplreg.engine.child.nodes import Census, Hook, Nudger
+from pplreg.engine.child.nodes import Hook, Nudger
 from pplreg.engine.child.scoring import Scorer, Tap
 from pplreg.engine.child.watching import Watcher
-from pplreg.engine.protocol import Inventory, Job, Launch, Message, Nudge, RunInfo, Sighting, Usage, Watch
+from pplreg.engine.protocol import Device, Inventory, Launch, Message, Sighting, Watch
 
 _OVERLAP_LOGIT_BYTES = 1 << 30  # each further context holds another buffer of logits
 _FEEDING_THREADS = 2
@@ -51,13 +52,16 @@ class Session:
         self._contexts: list[Context] = []
         self._host_threads = 1
         self._vocabulary: tuple[Path, Model] | None = None
-        self._device_memory_before: int | None = None
+        self._free_before: int | None = None
 
     def beat(self) -> None:
         self.beats += 1
 
     def inventory(self) -> Inventory:
         return self.library.inventory
+
+    def free_device_memory(self, devices: Sequence[Device]) -> int:
+        return self.library.free_memory(devices)
 
     def quantize(self, source: Path, target: Path, file_type: str, pure: bool, threads: int) -> None:
         code = self.library.api.pr_file_type(file_type.encode())
@@ -97,7 +101,7 @@ class Session:
             raise PplregError(f"this process sees no {job.backend} device. Check the case's variables.")
         gpus = gpus[:1] if settings.split_mode == "none" else gpus
         if gpus and measure_memory:
-            self._device_memory_before = sum(self.library.api.pr_device_memory_used(g.index) for g in gpus)
+            self._free_before = self.library.free_memory(gpus)
         self._model, self._loaded = Model(self.library, job.model, settings, gpus), wanted
         return self._model
 
@@ -120,8 +124,6 @@ class Session:
             hook = Nudger(self.library, nudge)
         elif watched:
             hook = Watcher(self.library, self.beat)
-        elif census:
-            hook = Census(self.library)
         self._host_threads = settings.threads or 1
         outputs = min(settings.call_size, settings.sequences * (settings.ctx_size - settings.first_scored))
         fits = outputs * model.vocabulary.size * 4 <= _OVERLAP_LOGIT_BYTES
@@ -129,7 +131,7 @@ class Session:
         if overlap:  # the engine's threads only look up embeddings, and would spin on the reducer's cores
             settings = replace(settings, threads=min(self._host_threads, _FEEDING_THREADS))
             self._host_threads = max(1, self._host_threads - 2 * _FEEDING_THREADS)
-        self._contexts.append(Context(model, settings, hook))
+        self._contexts.append(Context(model, settings, hook, census))
         # Where ubatches interleave sequences, the engine sorts each batch's logits on a single thread.
         sorts = settings.sequences > 1 and settings.ubatch_size < settings.call_size
         with suppress(PplregError):  # without the memory for them, scoring is only slower
@@ -146,22 +148,19 @@ class Session:
         )
 
     def score(
-        self, tokens: Array, batches: Sequence[range], probe_ids: Array | None = None, tap: Tap | None = None
+        self, tokens: Array, batches: Sequence[range], likely: bool = False, tap: Tap | None = None
     ) -> Usage:
         """Send a trace of each batch as it is finished."""
-        scorer = Scorer(self._contexts, self._host_threads, tap)
-        scorer.run(tokens, batches, probe_ids, lambda trace: self._send("batch", trace), self.beat)
+        scorer = Scorer(self._contexts, self._host_threads, likely, tap)
+        scorer.run(tokens, batches, lambda trace: self._send("batch", trace), self.beat)
         device_bytes = None
-        if self._device_memory_before is not None:
-            used = sum(self.library.api.pr_device_memory_used(g.index) for g in self._contexts[0].model.gpus)
-            device_bytes = max(0, used - self._device_memory_before)
+        if self._free_before is not None:
+            device_bytes = max(0, self._free_before - self.library.free_memory(self._contexts[0].model.gpus))
         decoded = sum(map(len, batches)) * tokens.shape[1]
         return Usage(scorer.decode_seconds, decoded, _peak_memory(), device_bytes)
 
     def ops(self) -> dict[str, list[str]]:
-        hook = self._contexts[0].hook
-        assert isinstance(hook, Census)
-        return {backend: sorted(ops) for backend, ops in sorted(hook.ops.items())}
+        return self.library.census()
 
     def exchange_logits(self, tokens: Array, path: Path, saving: bool) -> tuple[Usage, Array]:
         """Score the tokens, and either save their logits or measure the divergence from saved ones."""

@@ -10,10 +10,11 @@ import numpy as np
 import xxhash
 
 from pplreg.core.errors import PplregError
+from pplreg.core.nodes import Node
 from pplreg.core.trace import Array
 from pplreg.engine.child.library import Library
 from pplreg.engine.child.nodes import Hook
-from pplreg.engine.protocol import Node, Sighting, Watch
+from pplreg.engine.protocol import Sighting, Watch
 from pplreg.engine.tensor_error import measure_error
 
 _READ_AHEAD_BYTES = 1 << 30

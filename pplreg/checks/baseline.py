@@ -1,0 +1,87 @@
+"""The case agrees with its baseline."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from pplreg.checks import float32
+from pplreg.checks.calibration import calibrate, sound_floor
+from pplreg.checks.lookup import unusable_against
+from pplreg.checks.rerun import rerun
+from pplreg.checks.trial import Trial
+from pplreg.checks.widening import compare_widening
+from pplreg.core.baseline import Baseline
+from pplreg.core.errors import PplregError
+from pplreg.core.findings import BaselineCompared, Compared, Finding, Kind
+from pplreg.core.records import NoiseFloor
+from pplreg.core.result import WorstToken
+from pplreg.judge.compare import OTHER_MACHINE, compare
+
+_WORST_TOKENS, _TOKENS_BEFORE = 5, 12
+
+
+def _worst_tokens(trial: Trial, baseline: Baseline, compared: Compared) -> list[WorstToken]:
+    prepared, trace, distance = trial.prepared, trial.run.trace, compared.change.distance
+    worst = [divmod(int(at), distance.shape[1]) for at in np.argsort(-distance, axis=None)[:_WORST_TOKENS]]
+    spans = [
+        prepared.tokens.ids[chunk, : trace.first_position + index + 2][-_TOKENS_BEFORE - 1 :].tolist()
+        for chunk, index in worst
+    ]
+    texts = [""] * 2 * len(spans)
+    with suppress(PplregError):  # the words only illustrate
+        texts = prepared.engine.spell(prepared.model.path, [part for s in spans for part in (s[:-1], s[-1:])])
+    return [
+        WorstToken(
+            chunk=chunk + 1,
+            position=trace.first_position + index,
+            before=before,
+            token=token,
+            nll=float(trace.nll[chunk, index]),
+            baseline_nll=float(baseline.trace.nll[chunk, index]),
+            distance=float(distance[chunk, index]),
+        )
+        for (chunk, index), before, token in zip(worst, texts[::2], texts[1::2], strict=True)
+    ]
+
+
+def _floor_of_against(trial: Trial, against: Trial) -> NoiseFloor | Finding:
+    # A race on that side would pass for a noise floor, and hide the faults of this one.
+    finding = rerun(against, trial.run.trace)
+    if finding.kind is Kind.NOTHING_WRONG and (floor := sound_floor(finding := calibrate(against))):
+        return floor
+    return unusable_against(against.prepared.engine.build.name, finding)
+
+
+def _compare(trial: Trial, baseline: Baseline) -> list[Finding]:
+    trace, cross_platform = trial.run.trace, trial.lookup.cross_platform
+    same_bits, floor = trace.digests == baseline.trace.digests, baseline.floor
+    if floor is None:
+        assert trial.against is not None
+        if same_bits:
+            return [BaselineCompared(None)]
+        if isinstance(found := _floor_of_against(trial, trial.against), Finding):
+            return [found]
+        floor = found
+    under = partial(
+        compare, baseline.trace, trace, limits=trial.limits(OTHER_MACHINE if cross_platform else 1)
+    )
+    if cross_platform:  # this machine may simply be the noisier
+        compared, findings = compare_widening(trial, under, floor, {trial.prepared.request(): None})
+    else:
+        compared, findings = under(floor), []
+    if compared is None:
+        return findings
+    finding = BaselineCompared(compared, cross_platform)
+    if not same_bits:
+        finding = replace(finding, worst_tokens=_worst_tokens(trial, baseline, compared))
+    if compared.failed and trial.diagnose:
+        worst = int(compared.change.distance.mean(axis=1).argmax())
+        finding = replace(finding, control=float32.before_and_after(trial, baseline.trace, worst))
+    return [finding, *findings]
+
+
+def check(trial: Trial) -> list[Finding]:
+    baseline = trial.lookup.baseline
+    return [*trial.lookup.findings, *(_compare(trial, baseline) if baseline else ())]

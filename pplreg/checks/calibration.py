@@ -1,0 +1,39 @@
+"""The case's noise floor can be measured, and is low enough to be rounding."""
+
+from dataclasses import replace
+
+from pplreg.checks.trial import Trial
+from pplreg.core.findings import Calibrated, Finding, Interrupted, Kind
+from pplreg.core.records import NoiseFloor
+from pplreg.core.runs import RunFailure, RunRequest
+from pplreg.core.trace import Trace
+from pplreg.judge import floor as floors
+
+
+def calibrate(trial: Trial, request: RunRequest | None = None) -> Calibrated | Interrupted:
+    """Of the case's own run, unless another is named."""
+    request, model = request or trial.prepared.request(), trial.prepared.model
+    types, settings = model.facts.tensor_types, request.job.settings
+    nudged = [
+        replace(request, nudge=n, census=False) for n in floors.nudges(types, settings, model.heavy_tails)
+    ]
+    traces: list[Trace] = []
+    for each in (request, *nudged):
+        if isinstance(run := trial.executor.run(each), RunFailure):
+            return Interrupted(run)
+        traces.append(run.trace)
+    platform = trial.prepared.engine.platform_of(request.job.backend)
+    ceiling, known = floors.ceiling(platform, types, settings, model.heavy_tails)
+    if declared := trial.prepared.case.tolerance.floor:
+        ceiling, known = declared, True
+    if any(trace.first_nonfinite() for trace in traces):
+        return Calibrated(None, ceiling, known, nonfinite=True)
+    return Calibrated(floors.measure_floor(traces[0], traces[1:], model.heavy_tails), ceiling, known)
+
+
+def sound_floor(finding: Finding) -> NoiseFloor | None:
+    return finding.floor if isinstance(finding, Calibrated) and finding.kind is Kind.NOTHING_WRONG else None
+
+
+def check(trial: Trial) -> list[Finding]:
+    return [calibrate(trial)]

@@ -1,0 +1,108 @@
+"""Finds a case's baseline: its platform's, another platform's, or a run of the --against engine."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from pplreg.checks.prepared import PreparedCase
+from pplreg.checks.trial import Lookup, Trial
+from pplreg.core.baseline import Baseline
+from pplreg.core.errors import PplregError
+from pplreg.core.findings import Fallback, Finding, Interrupted, NoBaseline, Scored
+from pplreg.core.runs import RunFailure
+from pplreg.engine.machine import architecture
+from pplreg.store.baselines import BaselineStore
+from pplreg.store.files import shipped
+
+
+def _none(absence: NoBaseline) -> Lookup:
+    return Lookup(findings=[absence])
+
+
+def _matched(baseline: Baseline, prepared: PreparedCase, cross_platform: bool = False) -> Lookup:
+    identity, settings = prepared.identity, prepared.case.settings
+    differing = {
+        key: (then, now)
+        for key, (then, now) in baseline.identity.differences(identity).items()
+        if key not in prepared.case.formerly or prepared.case.formerly[key] != then
+    }
+    if not differing:
+        if baseline.trace.nll.shape != (len(prepared.tokens), settings.ctx_size - settings.first_scored - 1):
+            error = (
+                f"the baseline of {baseline.case} is corrupt: its arrays do not fit its settings. Refresh it."
+            )
+            return _none(NoBaseline("unreadable", error=error))
+        return Lookup(baseline, cross_platform)
+    same_source = identity.quantized_from and identity.quantized_from == baseline.identity.quantized_from
+    if cross_platform and set(differing) == {"weights"} and same_source:
+        return _none(NoBaseline("other-bytes", floor=baseline.floor))
+    if len(differing) > 1 and {"ctx_size", "chunks"} & set(differing):
+        differing.pop("tokens", None)  # follows from those
+    return _none(NoBaseline("other-inputs", differences=differing))
+
+
+class StoredBaselines:
+    def __init__(self, root: Path, built_in_suite: bool, strict: bool) -> None:
+        self._own, self._strict = BaselineStore(root), strict
+        fall_back = built_in_suite and not strict and shipped("baselines").resolve() != root.resolve()
+        self._stores = [self._own, *([BaselineStore(shipped("baselines"))] if fall_back else [])]
+        self._platform_for = cache(self._nearest_platform)
+
+    def _nearest_platform(self, own: str, corpus: str) -> str:
+        platforms = [platform for store in self._stores for platform in store.platforms(corpus)]
+        cpus = [platform for platform in platforms if platform.startswith("cpu-")]
+        if own in platforms or self._strict or not cpus:
+            return own
+        return max(cpus, key=lambda platform: platform.startswith(f"cpu-{architecture()}"))
+
+    def __call__(self, trial: Trial) -> Lookup:
+        prepared, own = trial.prepared, trial.prepared.engine.platform
+        platform = self._platform_for(own, prepared.corpus)
+        fallbacks = [Fallback("other-platform", own, platform)] if platform != own else []
+        for store in self._stores:
+            try:
+                baseline = store.load(platform, prepared.corpus, prepared.case.id)
+            except PplregError as error:
+                return _none(NoBaseline("unreadable", error=str(error)))
+            if baseline:
+                if store is not self._own and platform == own:
+                    fallbacks = [Fallback("shipped", str(self._own.root), str(store.root))]
+                found = _matched(baseline, prepared, platform != own)
+                return replace(found, findings=[*fallbacks, *found.findings])
+        place = self._own.path(own, prepared.corpus, prepared.case.id)
+        reason = NoBaseline(
+            "gpu-only" if platform != own and prepared.case.requires else "missing", str(place)
+        )
+        return Lookup(findings=[*fallbacks, reason])
+
+
+def to_replace(store: BaselineStore, trial: Trial) -> Lookup:
+    """For `refresh`: only the file that it would write."""
+    prepared = trial.prepared
+    try:
+        old = store.replaceable(prepared.engine.platform, prepared.corpus, prepared.case.id)
+    except PplregError as error:
+        return _none(NoBaseline("unreadable", error=str(error)))
+    return _matched(old, prepared) if old else _none(NoBaseline("missing"))
+
+
+def unusable_against(name: str, cause: Finding) -> NoBaseline:
+    return NoBaseline("against-fails", name, cause=cause)
+
+
+def on_against_engine(trial: Trial) -> Lookup:
+    assert trial.against is not None
+    theirs, run = trial.against.prepared, trial.against.outcome
+    if isinstance(run, RunFailure):
+        return _none(unusable_against(theirs.engine.build.name, Interrupted(run)))
+    if run.trace.first_nonfinite():
+        return _none(unusable_against(theirs.engine.build.name, Scored(run.trace)))
+    provenance = theirs.provenance(run.info)
+    baseline = Baseline(
+        theirs.case.id, theirs.corpus, theirs.identity, provenance, None, run.trace, run.tokens_per_second
+    )
+    ours = trial.prepared.engine.backend
+    if ours == theirs.engine.backend:
+        return _matched(baseline, trial.prepared)
+    found = _matched(baseline, trial.prepared, cross_platform=True)
+    return replace(found, findings=[Fallback("other-backend", ours, theirs.engine.backend), *found.findings])

@@ -1,0 +1,98 @@
+"""The case agrees with its twins. That needs no baseline, so it also sees a fault in one."""
+
+from dataclasses import replace
+from functools import partial
+from typing import get_args
+
+from pplreg.checks import float32
+from pplreg.checks.trial import Trial
+from pplreg.checks.widening import compare_widening, trusted_floor
+from pplreg.core.case import TwinKind
+from pplreg.core.findings import (
+    Finding,
+    Interrupted,
+    Nonfinite,
+    NotApplicable,
+    Twin,
+    TwinCompared,
+    TwinLeftOut,
+)
+from pplreg.core.records import Tolerance
+from pplreg.core.runs import Run, RunFailure, RunRequest
+from pplreg.core.trace import Trace
+from pplreg.judge import floor as floors
+from pplreg.judge.compare import OTHER_KERNELS, compare, scatter_between
+
+
+def twin_of(trial: Trial, kind: TwinKind) -> tuple[Twin, RunRequest] | None:
+    """None where the case has no such twin."""
+    prepared, flash_attn = trial.prepared, trial.run.info.flash_attn
+    settings, backend = prepared.case.settings, prepared.engine.backend
+    if kind == "cpu" and backend != "cpu":
+        return Twin(kind, backend, "the CPU"), prepared.request(backend="cpu")
+    if kind == "whole-chunk" and settings.stepwise:
+        size = settings.scored_at_once
+        side = "token by token" if size == 1 else f"decoding in batches of {size}"
+        return Twin(kind, side, "the whole chunk at once"), prepared.request(settings.whole_chunk())
+    if kind == "flash-attn" and flash_attn is not None and not settings.quantized_cache:
+        flipped = replace(settings, flash_attn="off" if flash_attn else "on")
+        own = f"flash attention {'on' if flash_attn else 'off'}"
+        return Twin(kind, own, f"flash attention {flipped.flash_attn}"), prepared.request(flipped)
+    return None
+
+
+def twin_on_against(trial: Trial, kind: TwinKind) -> tuple[RunRequest, Trace] | None:
+    """None unless the --against engine ran both the case and that twin."""
+    if not (trial.against and trial.lookup.baseline and (found := twin_of(trial.against, kind))):
+        return None
+    run = trial.executor.run(found[1])
+    return (found[1], run.trace) if isinstance(run, Run) and not run.trace.first_nonfinite() else None
+
+
+def _untouched(trial: Trial, kind: TwinKind, trace: Trace) -> bool:
+    """Both sides have the --against engine's bits, so only a gross, older fault is worth a calibration."""
+    prepared, baseline, own = trial.prepared, trial.lookup.baseline, trial.run.trace
+    if not (trial.against and baseline and baseline.trace.digests == own.digests) or trial.calibrate:
+        return False
+    model = prepared.model
+    usual = floors.usual(
+        prepared.engine.platform, model.facts.tensor_types, prepared.case.settings, model.heavy_tails
+    )
+    theirs = twin_on_against(trial, kind) if scatter_between(own, trace) <= usual else None
+    return theirs is not None and theirs[1].digests == trace.digests
+
+
+def check_twin(trial: Trial, kind: TwinKind) -> list[Finding]:
+    if not (found := twin_of(trial, kind)):
+        return []
+    twin, request = found
+    run, own = trial.executor.run(request), trial.run.trace
+    if isinstance(run, RunFailure):
+        return [
+            TwinLeftOut(run.cause, twin=twin) if run.kind == "unsupported" else Interrupted(run, twin=twin)
+        ]
+    if run.trace.first_nonfinite():
+        return [Nonfinite("twin", twin=twin)]
+    if run.trace.digests == own.digests or _untouched(trial, kind, run.trace):
+        return [TwinCompared(run.trace, None, twin=twin)]
+    tolerance = trial.prepared.case.tolerance
+    limits = trial.limits(OTHER_KERNELS, Tolerance(scatter=tolerance.scatter, floor=tolerance.floor))
+    compared, findings = compare_widening(
+        trial,
+        partial(compare, own, run.trace, limits=limits, reverse=True),
+        trusted_floor(trial),
+        {trial.prepared.request(): None, request: twin},
+        start_from_trusted=not trial.calibrate,  # a baseline that is being replaced may be stale
+    )
+    if compared is None:
+        return findings
+    diagnose = compared.failed and trial.diagnose
+    control = float32.case_and_twin(trial, run.trace, compared.floor, limits) if diagnose else None
+    return [TwinCompared(run.trace, compared, control, twin=twin), *findings]
+
+
+def check(trial: Trial) -> list[Finding]:
+    kinds = get_args(TwinKind) if trial.lookup.twins_must_do else trial.prepared.case.parity
+    return [finding for kind in dict.fromkeys(kinds) for finding in check_twin(trial, kind)] or [
+        NotApplicable()
+    ]

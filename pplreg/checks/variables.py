@@ -1,0 +1,22 @@
+"""The engine's variables are those of the baseline. One that turns a kernel off also hides its faults."""
+
+from pplreg.checks.trial import Trial
+from pplreg.core.findings import Finding, NotApplicable, Variables
+from pplreg.engine.worker import HIDE_GPUS
+
+
+def check(trial: Trial) -> list[Finding]:
+    if not (baseline := trial.lookup.baseline):
+        return [NotApplicable()]
+    # The first release recorded the variables by which pplreg itself hides the GPUs from a CPU run.
+    then, now = (
+        {name: value for name, value in run.env.items() if run.backend != "cpu" or name not in HIDE_GPUS}
+        for run in (baseline.provenance.run, trial.run.info)
+    )
+    pairs = {name: (then.get(name), now.get(name)) for name in sorted(then | now)}
+    differing = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+    shared = {
+        name: now[name] for name in now if name not in differing and name not in trial.prepared.case.env
+    }
+    matter = any(map(trial.prepared.engine.contents.may_read, differing))
+    return [Variables(differing, matter, shared if trial.against else {})]

@@ -1,0 +1,114 @@
+"""Plans the cases of `check`, `refresh` and `locate` on the pool, and gives each its checks."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from pplreg.checks import lookup
+from pplreg.checks.plan import CHECKS, Check, examine
+from pplreg.checks.trial import Lookup, Trial
+from pplreg.commands.verdicts import interrupted
+from pplreg.commands.workspace import Workspace
+from pplreg.core.case import Case
+from pplreg.core.errors import PplregError
+from pplreg.core.findings import Findings
+from pplreg.core.runs import Role
+from pplreg.engine.executor import Executor
+from pplreg.engine.machine import default_threads, fast_cores
+from pplreg.engine.pool import MOST_ON_A_GPU
+from pplreg.inputs.suite import Suite
+
+_MOST_JOBS = 16  # unless --jobs asks for more
+
+
+def _grouped(cases: Sequence[Case]) -> list[Case]:
+    """Cases that can share a process and a loaded model, next to each other."""
+    order: dict[object, int] = {}
+    keys = {case.id: (tuple(sorted(case.env.items())), case.model, case.quantize) for case in cases}
+    for key in keys.values():
+        for length in (1, 2, 3):
+            order.setdefault(key[:length], len(order))
+    return sorted(cases, key=lambda case: [order[keys[case.id][:length]] for length in (1, 2, 3)])
+
+
+@dataclass
+class Gate:
+    workspace: Workspace
+    suite: Suite
+    find_baseline: Callable[[Trial], Lookup] | None = None  # in place of the one that the options name
+    calibrate: bool = False  # whatever the options say
+    diagnose: bool = True
+    first: Collection[str] = ()  # the ids of cases to start with
+    checks: Mapping[str, Check] = field(default_factory=lambda: CHECKS)
+    cached_roles: Collection[Role] = (Role.AGAINST,)  # the engine under test must really run
+
+    def __post_init__(self) -> None:
+        options = self.workspace.options
+        self._stored = lookup.StoredBaselines(options.baselines, self.suite.built_in, options.strict)
+        self._lock = threading.Lock()
+        # Loading a GPU's driver takes a second or two in each process, so they all begin now.
+        with suppress(PplregError, OSError):  # `each_case` meets the same error, and reports it
+            if (engine := self.workspace.engines.tested).may_use_gpu:
+                wanted = min(options.jobs or fast_cores(), len(options.cases(self.suite)))
+                engine.start_early(on_cpu=False, count=min(wanted, MOST_ON_A_GPU - 1))
+
+    def _jobs(self, cases: Sequence[Case]) -> int:
+        asked, on_cpu = self.workspace.options.jobs, self.workspace.engines.tested.backend == "cpu"
+        threads = min(
+            (case.settings.threads or (default_threads() if on_cpu else 1) for case in cases), default=1
+        )
+        room = max(1, fast_cores() // threads)
+        if asked and room < min(asked, len(cases)):
+            self.workspace.progress.note(
+                f"each case takes {threads} of {fast_cores()} cores, so only {room} can run at a time"
+                + ("; a lower -t lets more run" if threads > 1 else "")
+            )
+        return min(asked or _MOST_JOBS, room)
+
+    def _work(self, case: Case) -> float:
+        try:
+            prepared = self.workspace.prepare(case)
+        except (PplregError, OSError):
+            return 0
+        return prepared.model.facts.parameters * prepared.tokens.ids.size
+
+    def plan(self, cases: Sequence[Case]) -> tuple[Sequence[Case], int]:
+        workspace, jobs = self.workspace, self._jobs(cases)
+        self._pool = workspace.open_pool(jobs)
+        self._executor = Executor(self._pool, workspace.engines, workspace.note, self.cached_roles)
+        self._users = Counter((case.model, case.quantize) for case in cases)
+        order = _grouped(cases)
+        if (
+            jobs > 1 and not workspace.options.fail_fast
+        ):  # a long case must not be left to run alone at the end
+            order.sort(key=self._work, reverse=True)
+        return sorted(order, key=lambda case: case.id not in self.first), jobs
+
+    def _trial(self, case: Case) -> Trial:
+        workspace = self.workspace
+        plain = Trial(workspace.prepare(case), self._executor, workspace.models, len(self.suite.cases))
+        trial = replace(
+            plain, calibrate=self.calibrate or workspace.options.calibrate, diagnose=self.diagnose
+        )
+        if self.find_baseline or not (against := workspace.engines.against):
+            return replace(trial, find_baseline=self.find_baseline or self._stored)
+        try:
+            theirs = replace(plain, prepared=workspace.prepare(case, Role.AGAINST))
+        except PplregError as error:  # a crash or a race of this engine still outranks it
+            absent = Lookup(findings=[lookup.unusable_against(against.build.name, interrupted(error))])
+            return replace(trial, find_baseline=lambda _: absent)
+        return replace(trial, find_baseline=lookup.on_against_engine, against=theirs)
+
+    def __call__(self, case: Case) -> Findings:
+        trial = self._trial(case)
+        findings = examine(trial, self.checks)
+        with self._lock:
+            self._users[case.model, case.quantize] -= 1
+            if not self._users[case.model, case.quantize]:
+                self._executor.release(trial.prepared.model.facts.weights)
+        return findings
+
+    def stop(self) -> None:
+        self._pool.stop()

@@ -1,0 +1,17 @@
+"""The accepted run of a case."""
+
+from dataclasses import dataclass
+
+from pplreg.core.records import Identity, NoiseFloor, Provenance
+from pplreg.core.trace import Trace
+
+
+@dataclass(frozen=True)
+class Baseline:
+    case: str
+    corpus: str
+    identity: Identity
+    provenance: Provenance
+    floor: NoiseFloor | None  # the run of an --against engine has none until one is needed
+    trace: Trace
+    tokens_per_second: float | None = None  # only of an --against engine

@@ -1,0 +1,70 @@
+"""A case: a model, a corpus, and the settings that choose a kernel path."""
+
+import unicodedata
+from dataclasses import fields
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from pplreg.core.errors import suggest
+from pplreg.core.models import weight_type
+from pplreg.core.records import EngineInfo, Tolerance
+from pplreg.core.settings import Settings
+
+WIKITEXT, SAMPLE = "wikitext-2", "sample"
+SETTING_KEYS = tuple(field.name for field in fields(Settings))
+TwinKind = Literal["cpu", "whole-chunk", "flash-attn"]
+Text = Annotated[str, Field(pattern=r"\S")]
+Patterns = Annotated[tuple[Text, ...], BeforeValidator(lambda one: (one,) if isinstance(one, str) else one)]
+
+
+def _safe_id(text: str) -> str:
+    if not 0 < len(text) <= 120 or not text.isprintable() or text != text.strip():
+        raise ValueError("an id is 1 to 120 printable characters, with no space at either end")
+    return unicodedata.normalize("NFC", text)
+
+
+def _setting(name: str) -> str:
+    if name not in SETTING_KEYS:
+        raise ValueError(f"it is no setting; {suggest(name, SETTING_KEYS)}")
+    return name
+
+
+def _matches(patterns: tuple[str, ...], *names: str | None) -> bool:
+    return not patterns or any(
+        fnmatchcase(name.lower(), pattern.lower()) for name in names if name for pattern in patterns
+    )
+
+
+class Case(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    id: Annotated[str, AfterValidator(_safe_id)]
+    model: str
+    quantize: Annotated[str, AfterValidator(weight_type)] | None = None
+    corpus: str = WIKITEXT
+    offline_corpus: str | None = None
+    settings: Settings = Settings()
+    env: dict[Annotated[str, Field(pattern=r"^\w+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
+    requires: Literal["gpu", "multi-gpu", "cuda", "metal", "vulkan", "rocm"] | None = None
+    parity: tuple[TwinKind, ...] = ("cpu", "whole-chunk", "flash-attn")
+    tolerance: Tolerance = Tolerance()
+    known: Text | None = None  # the reason for a declared failure
+    known_platforms: Patterns = ()
+    known_engines: Patterns = ()
+    # Settings that the case once had. A baseline that was recorded with them still serves.
+    formerly: dict[Annotated[str, AfterValidator(_setting)], int | str | bool] = {}
+
+    @model_validator(mode="after")
+    def _limits_need_a_reason(self) -> Self:
+        if (self.known_platforms or self.known_engines) and not self.known:
+            raise ValueError('known_platforms and known_engines limit a known failure. Add known = "reason"')
+        return self
+
+    def is_known_to_fail(self, platform: str, engine: EngineInfo) -> bool:
+        return (
+            self.known is not None
+            and _matches(self.known_platforms, platform)
+            and _matches(self.known_engines, engine.version, engine.commit, engine.libraries, engine.name)
+        )

@@ -1,0 +1,116 @@
+"""What is asked of an engine, and what comes back."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Literal
+
+import xxhash
+
+from pplreg.core.models import ModelFacts
+from pplreg.core.settings import Settings
+from pplreg.core.trace import Array, Trace
+
+
+class Role(StrEnum):
+    """The part that an engine plays in a command."""
+
+    TESTED = "tested"
+    AGAINST = "against"
+    BUNDLED = "bundled"  # it quantizes and serves as the control, on the CPU
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a context is opened with."""
+
+    model: Path
+    settings: Settings  # with `threads` filled in
+    backend: str
+    env: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Nudge:
+    """A harmless perturbation: each input embedding value is scaled by up to 1 +/- size."""
+
+    size: float
+    seed: int
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Whole chunks of a text, which compare by their content."""
+
+    ids: Array = field(compare=False, repr=False)  # [chunk, position]
+    digest: str
+
+    @staticmethod
+    def of(ids: Array) -> "Tokens":
+        return Tokens(ids, xxhash.xxh3_64_hexdigest(ids.data))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """One pass over some batches, in a fresh context. Equal requests are run once."""
+
+    role: Role
+    job: Job
+    tokens: Tokens
+    batches: tuple[range, ...]
+    model: ModelFacts = field(compare=False)
+    nudge: Nudge | None = None
+    census: bool = False  # list which op ran on which backend
+    repeat: int = 0  # tells reruns apart from the first run, and from each other
+    avoid_process: int | None = field(default=None, compare=False)
+
+    @property
+    def chunks(self) -> list[int]:
+        return [chunk for batch in self.batches for chunk in batch]
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What really ran, as the live context and its log tell it."""
+
+    backend: str
+    devices: list[str]
+    layers_offloaded: int
+    layers: int
+    flash_attn: bool | None
+    threads: int
+    env: dict[str, str]
+    ops: dict[str, list[str]] = field(default_factory=dict)  # by backend, as "MUL_MAT(q4_0)"
+
+
+@dataclass(frozen=True)
+class Usage:
+    decode_seconds: float
+    tokens: int
+    host_bytes: int
+    device_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Run:
+    trace: Trace
+    info: RunInfo
+    usage: Usage
+    process: int | None = None  # None for one that was read from the cache
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.usage.tokens / max(self.usage.decode_seconds, 1e-9)
+
+
+@dataclass(frozen=True)
+class RunFailure:
+    """Why there is no run. Only a crash or a hang says anything about the kernels."""
+
+    kind: Literal["crashed", "hung", "unsupported", "error"]
+    cause: str
+    log: tuple[str, ...] = ()  # its last lines, after a crash or a hang
+    chunks: range | None = None  # those being scored at the time

@@ -1,0 +1,152 @@
+"""A build of llama.cpp on this machine: its devices, its platform, and the processes that load it."""
+
+import re
+import threading
+from functools import cached_property
+from pathlib import Path
+
+from pplreg.core.errors import PplregError
+from pplreg.core.records import EngineInfo
+from pplreg.core.runs import Job
+from pplreg.core.trace import Array
+from pplreg.engine import native
+from pplreg.engine.build.contents import Contents
+from pplreg.engine.build.discovery import Build
+from pplreg.engine.machine import platform_name
+from pplreg.engine.protocol import Device, Inventory
+from pplreg.engine.worker import Variables, Worker
+
+_BUILD_FLAGS = {"cuda": "GGML_CUDA", "metal": "GGML_METAL", "vulkan": "GGML_VULKAN", "rocm": "GGML_HIP"}
+
+
+class Engine:
+    def __init__(self, build: Build, backend: str, timeout: float) -> None:
+        self.build, self.timeout, self._asked = build, timeout, backend
+        self.contents = Contents(build)
+        self._launch = native.prepare(build)
+        self._lock, self._reading = threading.RLock(), threading.Lock()
+        self._started: list[Worker] = []
+        self._spare: list[Worker] = []  # started early, and not yet handed out
+        self._reader: Worker | None = None
+
+    @cached_property
+    def may_use_gpu(self) -> bool:
+        """As far as can be told before the engine is loaded."""
+        names = [path.name for path in self.build.all_libraries()]
+        plain = all(re.match(r"lib(llama|ggml\.|ggml-(base|cpu|blas))", name) for name in names)
+        return self._asked != "cpu" and not plain
+
+    def _start(self, on_cpu: bool, env: Variables = ()) -> Worker:
+        worker = Worker(self._launch, on_cpu, env, self.timeout)
+        with self._lock:
+            self._started = [*(other for other in self._started if other.alive), worker]
+        return worker
+
+    def start_early(self, on_cpu: bool, count: int = 1) -> None:
+        """Begin loading the engine, so that it overlaps whatever the caller does next."""
+        with self._lock:
+            self._spare += [self._start(on_cpu) for _ in range(count)]
+
+    def worker(self, on_cpu: bool, env: Variables = ()) -> Worker:
+        """A process that has run no kernel yet. The caller may close it; `close` does in any case."""
+        with self._lock:
+            for spare in self._spare:
+                if (spare.on_cpu, spare.env) == (on_cpu, env) and spare.alive:
+                    self._spare.remove(spare)
+                    return spare
+        return self._start(on_cpu, env)
+
+    def worker_for(self, job: Job) -> Worker:
+        return self.worker(job.backend == "cpu", job.env)
+
+    def close(self) -> None:
+        with self._lock:
+            workers, self._started = self._started, []
+        for worker in workers:
+            worker.kill()
+        for worker in workers:
+            worker.close()
+
+    def _ask(self, method: str, *arguments: object) -> object:
+        """A question that runs no kernel, so the process stays as good as new."""
+        worker = self.worker(not self.may_use_gpu)
+        answer = worker.call(method, *arguments)
+        with self._lock:
+            self._spare.insert(0, worker)
+        return answer
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        inventory = self._ask("inventory")
+        assert isinstance(inventory, Inventory)
+        return inventory
+
+    def free_device_memory(self) -> int:
+        free = self._ask("free_device_memory", self.gpus)
+        assert isinstance(free, int)
+        return free
+
+    @cached_property
+    def info(self) -> EngineInfo:
+        build = self.build
+        return EngineInfo(
+            name=build.name,
+            version=build.version,
+            commit=build.commit,
+            dirty=build.dirty,
+            libraries=self.contents.fingerprint,
+            cpu_features=list(self.inventory.cpu_features),
+        )
+
+    @cached_property
+    def backend(self) -> str:
+        found = [device.backend for device in self.inventory.devices if device.is_gpu]
+        if self._asked == "auto":
+            return found[0] if found else "cpu"
+        if self._asked not in ("cpu", *found):
+            flag = _BUILD_FLAGS.get(self._asked, f"GGML_{self._asked.upper()}")
+            raise PplregError(
+                f"--backend {self._asked} was asked for, but the engine {self.build.name} has only "
+                f"{', '.join(dict.fromkeys(['cpu', *found]))}. Build it with -D{flag}=ON "
+                f"(`nox -s perplexity -- --backend {self._asked}` does), and check the driver."
+            )
+        return self._asked
+
+    @property
+    def idle_gpu_backends(self) -> list[str]:
+        """GPU backends that were built in but found no device, so that `auto` fell back to the CPU."""
+        if self._asked != "auto" or self.backend != "cpu":
+            return []
+        names = [path.stem.removeprefix("libggml-") for path in self.build.all_libraries()]
+        return [
+            name for name in names if name in ("cuda", "metal", "vulkan", "hip", "sycl", "musa", "opencl")
+        ]
+
+    @property
+    def gpus(self) -> list[Device]:
+        return [d for d in self.inventory.devices if d.is_gpu and d.backend == self.backend]
+
+    @property
+    def platform(self) -> str:
+        return self.platform_of(self.backend)
+
+    def platform_of(self, backend: str) -> str:
+        return platform_name(self.inventory, backend)
+
+    def _text_worker(self) -> Worker:
+        if not (self._reader and self._reader.alive):
+            self._reader = self.worker(on_cpu=True)
+        return self._reader
+
+    def tokenize(self, model: Path, text: str, needed: int | None) -> Array:
+        with self._reading:
+            return self._text_worker().tokenize(model, text, needed)
+
+    def spell(self, model: Path, runs: list[list[int]]) -> list[str]:
+        with self._reading:
+            return self._text_worker().spell(model, runs)
+
+    def release_tokenizer(self) -> None:
+        with self._reading:
+            if self._reader:
+                self._reader.close()

@@ -1,0 +1,117 @@
+"""Turns run requests into runs: each once, on any process of the pool."""
+
+import re
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from dataclasses import replace
+
+from pplreg.core.errors import PplregError
+from pplreg.core.runs import Role, Run, RunFailure, RunRequest
+from pplreg.engine.engine import Engine
+from pplreg.engine.pool import EnginePool, Need
+from pplreg.engine.supervisor import failure_of
+from pplreg.store import runs as cache
+from pplreg.store.files import key_of
+
+_PROCESS_BYTES, _DRIVER_BYTES = 200 << 20, 600 << 20
+_SHORT_OF_MEMORY = re.compile(
+    r"out of (\w+ )?memory|lack of memory|OutOf\w+Memory|to allocate|bad_alloc", re.I
+)
+
+
+def need_of(request: RunRequest, engine: Engine) -> Need:
+    """Memory is estimated from above: a float32 cache without grouped heads, and no flash attention."""
+    model, settings = request.model, request.job.settings
+    cached = settings.ctx_size * settings.sequences
+    logits = 4 * model.vocabulary * settings.call_size
+    graph = 4 * min(settings.ubatch_size, settings.call_size) * (model.heads * cached + model.vocabulary)
+    working = model.file_bytes + 8 * model.layers * model.width * cached + graph
+    on_cpu = request.job.backend == "cpu"
+    return Need(
+        engine,
+        on_cpu,
+        settings.threads or 1,
+        request.job.env,
+        # Repacking copies the weights; and a GPU may share the host's memory.
+        host_bytes=_PROCESS_BYTES + logits + working + (model.file_bytes if on_cpu else _DRIVER_BYTES),
+        device_bytes=0 if on_cpu else _DRIVER_BYTES + working,
+        model=(request.job.model, settings.gpu_layers, settings.repack),
+        avoid_process=request.avoid_process,
+    )
+
+
+class Executor:
+    def __init__(
+        self,
+        pool: EnginePool,
+        engines: Callable[[Role], Engine],
+        note: Callable[[str], None],
+        cached_roles: Collection[Role],
+    ) -> None:
+        self._pool, self.engines, self._note, self._cached_roles = pool, engines, note, cached_roles
+        self._lock = threading.Lock()
+        self._runs: dict[RunRequest, Future[Run | RunFailure]] = {}
+
+    def run(self, request: RunRequest) -> Run | RunFailure:
+        """Safe from any thread. One that asks for a run in progress waits for it."""
+        mine: Future[Run | RunFailure] = Future()
+        with self._lock:
+            outcome = self._runs.setdefault(request, mine)
+        if outcome is mine:
+            try:
+                mine.set_result(self._recall_or_run(request))
+            except (PplregError, OSError) as error:
+                mine.set_result(failure_of(error))
+            except BaseException as error:
+                mine.set_exception(error)
+        return outcome.result()
+
+    def release(self, weights: str) -> None:
+        """Free the runs of a model that no further case uses."""
+        with self._lock:
+            self._runs = {key: run for key, run in self._runs.items() if key.model.weights != weights}
+
+    def distrust(self, request: RunRequest) -> None:
+        """Take a run that could not be repeated out of the cache."""
+        if key := self._cache_key(request):
+            cache.discard(key)
+
+    def _cache_key(self, request: RunRequest) -> str | None:
+        if request.role not in self._cached_roles or request.repeat > 1:  # those hunt for rare faults
+            return None
+        engine, job = self.engines(request.role), request.job
+        return key_of(
+            (engine.contents.fingerprint, engine.platform_of(job.backend), engine.contents.environment()),
+            (request.model.weights, job.settings, job.backend, job.env, request.tokens.digest),
+            (request.batches, request.nudge, request.census, request.repeat),
+        )
+
+    def _recall_or_run(self, request: RunRequest) -> Run:
+        key = self._cache_key(request)
+        if key and (kept := cache.load(key)):
+            self._note(
+                "figures of the reference engine, its speed included, come from the cache where they can"
+            )
+            return kept
+        run = self._run_on_pool(request)
+        if key and not run.trace.first_nonfinite():
+            try:
+                cache.save(key, run)
+            except PplregError as error:
+                self._note(f"the reference engine's runs were not kept: {str(error).rpartition(': ')[2]}")
+        return run
+
+    def _run_on_pool(self, request: RunRequest) -> Run:
+        need = need_of(request, self.engines(request.role))
+        try:
+            with self._pool.lease(need) as worker:
+                return worker.run(request)
+        except PplregError as error:
+            failure = failure_of(error)
+            if not _SHORT_OF_MEMORY.search(" ".join((failure.cause, *failure.log))):
+                raise
+        # The estimate may be too low, and a verdict must not depend on what else was loaded.
+        self._note("a run was short of memory, so it was tried again with nothing else loaded")
+        with self._pool.lease(replace(need, alone=True)) as worker:
+            return worker.run(request)

@@ -1,0 +1,131 @@
+"""Shares the machine's cores and memory among engine processes, which it keeps for the next run."""
+
+import itertools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from pplreg.core.errors import PplregError
+from pplreg.engine.engine import Engine
+from pplreg.engine.worker import Variables, Worker
+
+# A GPU runs one process at a time. A few keep it busy while the others load, and more only queue.
+MOST_ON_A_GPU = 4
+_SPARE_PROCESSES = 4  # beyond two for each job: those of other engines, backends and variables
+
+
+@dataclass(frozen=True)
+class Capacity:
+    jobs: int
+    cores: int
+    host_bytes: int
+    device_bytes: int
+
+
+@dataclass(frozen=True)
+class Need:
+    engine: Engine
+    on_cpu: bool
+    cores: int
+    env: Variables = ()
+    host_bytes: int = 0
+    device_bytes: int = 0
+    model: object = None  # a process that has it loaded is preferred
+    avoid_process: int | None = None
+    alone: bool = False  # nothing else may be loaded meanwhile
+
+
+class PoolStopped(PplregError):
+    """The command needs no more runs."""
+
+
+class EnginePool:
+    """A need that is larger than the whole capacity waits until it can have the machine to itself."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self._changed = threading.Condition()
+        self._tickets = itertools.count()
+        self._waiting: dict[int, Need] = {}
+        self._busy: dict[Worker, Need] = {}
+        self._idle: dict[Worker, Need] = {}  # with what each last held, the longest idle first
+        self._stopped = False
+
+    @contextmanager
+    def lease(self, need: Need) -> Iterator[Worker]:
+        with self._changed:
+            self._waiting[ticket := next(self._tickets)] = need
+            try:
+                self._changed.wait_for(lambda: self._stopped or self._next() == ticket)
+                if self._stopped:
+                    raise PoolStopped("the run was stopped")
+                worker = self._take(need)
+                self._busy[worker] = need
+            finally:
+                del self._waiting[ticket]
+                self._changed.notify_all()
+        try:
+            yield worker
+        finally:
+            with self._changed:
+                del self._busy[worker]
+                if self._stopped:
+                    worker.close()
+                elif worker.alive:
+                    self._idle[worker] = need
+                self._changed.notify_all()
+
+    def stop(self) -> None:
+        """End every run, and refuse further ones."""
+        with self._changed:
+            self._stopped = True
+            for worker in (*self._busy, *self._idle):
+                worker.kill()
+            while self._idle:
+                self._idle.popitem()[0].close()
+            self._changed.notify_all()
+
+    def _has_memory(self, needs: list[Need]) -> bool:
+        return (
+            not any(need.alone for need in needs)
+            and sum(need.host_bytes for need in needs) <= self.capacity.host_bytes
+            and sum(need.device_bytes for need in needs) <= self.capacity.device_bytes
+        )
+
+    def _fits(self, need: Need) -> bool:
+        together = [need, *self._busy.values()]
+        return not self._busy or (
+            len(together) <= self.capacity.jobs
+            and sum(each.cores for each in together) <= self.capacity.cores
+            and sum(not each.on_cpu for each in together) <= MOST_ON_A_GPU
+            and self._has_memory(together)
+        )
+
+    def _next(self) -> int | None:
+        """The earliest that fits. One for the CPU may pass those for the GPU, and the reverse."""
+        firsts = {need.on_cpu: ticket for ticket, need in reversed(self._waiting.items())}
+        return next((ticket for ticket in sorted(firsts.values()) if self._fits(self._waiting[ticket])), None)
+
+    def _take(self, need: Need) -> Worker:
+        suitable = [
+            worker
+            for worker, last in self._idle.items()
+            if (last.engine, last.on_cpu, last.env) == (need.engine, need.on_cpu, need.env)
+            and worker.pid != need.avoid_process
+        ]
+        loaded = [worker for worker in suitable if self._idle[worker].model == need.model]
+        chosen = next(iter(loaded or suitable), None)
+        if chosen:
+            del self._idle[chosen]
+        self._make_room(need)
+        return chosen or need.engine.worker(need.on_cpu, need.env)
+
+    def _make_room(self, need: Need) -> None:
+        """An idle process still holds its model."""
+        while self._idle:
+            living = [need, *self._busy.values(), *self._idle.values()]
+            if self._has_memory(living) and len(living) <= 2 * self.capacity.jobs + _SPARE_PROCESSES:
+                return
+            del self._idle[oldest := next(iter(self._idle))]
+            oldest.close()

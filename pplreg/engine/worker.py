@@ -1,0 +1,96 @@
+"""One engine process, and what can be asked of it."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pplreg.core.errors import PplregError
+from pplreg.core.runs import Job, Run, RunInfo, RunRequest, Usage
+from pplreg.core.trace import Array, Trace, TraceBuilder
+from pplreg.engine.protocol import Launch
+from pplreg.engine.supervisor import Child, EngineDied
+
+Variables = tuple[tuple[str, str], ...]
+HIDE_GPUS = {
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "GGML_VK_VISIBLE_DEVICES": "",
+    "GGML_DISABLE_VULKAN": "1",
+}
+
+
+@contextmanager
+def _not_the_kernels(doing: str, advice: str) -> Iterator[None]:
+    """No kernel runs here, so a death is no verdict on them."""
+    try:
+        yield
+    except EngineDied as death:
+        log = f": {' | '.join(death.log[-2:])}" if death.log else ""
+        raise PplregError(f"the engine {death.cause} while {doing}{log}. {advice}") from death
+
+
+class Worker(Child):
+    def __init__(self, launch: Launch, on_cpu: bool, env: Variables, timeout: float) -> None:
+        super().__init__(launch, {**dict(env), **(HIDE_GPUS if on_cpu else {})}, timeout)
+        self.on_cpu, self.env = on_cpu, env
+
+    def tokenize(self, model: Path, text: str, needed: int | None) -> Array:
+        with _not_the_kernels("tokenizing", "Check the model's vocabulary and the text, or raise --timeout."):
+            tokens: Array = self.call("tokenize", model, text, needed)
+        return tokens
+
+    def spell(self, model: Path, runs: list[list[int]]) -> list[str]:
+        with _not_the_kernels("spelling tokens", "Check the model's vocabulary."):
+            texts: list[str] = self.call("spell", model, runs)
+        return texts
+
+    def quantize(self, source: Path, target: Path, file_type: str, pure: bool, threads: int) -> None:
+        with _not_the_kernels(f"quantizing to {file_type}", "Choose another type."):
+            self.call("quantize", source, target, file_type, pure, threads)
+
+    def open(self, job: Job, **options: Any) -> RunInfo:
+        """Make a fresh context."""
+        info: RunInfo = self.call("open", job, **options)
+        ours = {"GGML_NO_BACKTRACE"} - set(os.environ) - set(dict(job.env))
+        ours |= set(HIDE_GPUS) if self.on_cpu else set()
+        return replace(info, env={name: value for name, value in info.env.items() if name not in ours})
+
+    def collect(
+        self,
+        batches: Sequence[range],
+        method: str,
+        *arguments: Any,
+        on_batch: Callable[[Trace], None] | None = None,
+    ) -> tuple[Trace, Any]:
+        """Call a method that scores `batches`; a death is told which chunks it happened in."""
+        gathered = TraceBuilder(sum(map(len, batches)))
+
+        def receive(part: Trace) -> None:
+            gathered.add(part)
+            if on_batch:
+                on_batch(part)
+
+        try:
+            answer = self.call(method, *arguments, on_batch=receive)
+        except EngineDied as death:
+            death.chunks = batches[min(gathered.parts, len(batches) - 1)]
+            raise
+        return gathered.trace(), answer
+
+    def score(
+        self,
+        tokens: Array,
+        batches: Sequence[range],
+        likely: bool = False,
+        on_batch: Callable[[Trace], None] | None = None,
+    ) -> tuple[Trace, Usage]:
+        """Score [chunk, position] tokens in the context that is open."""
+        return self.collect(batches, "score", tokens, batches, likely, on_batch=on_batch)
+
+    def run(self, request: RunRequest) -> Run:
+        info = self.open(request.job, nudge=request.nudge, census=request.census)
+        trace, usage = self.score(request.tokens.ids, request.batches, likely=True)
+        return Run(trace, replace(info, ops=self.call("ops")) if request.census else info, usage, self.pid)

@@ -1,0 +1,143 @@
+"""Puts a case's findings and its decision together, as the record that a result keeps."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+from pplreg.core import findings as f
+from pplreg.core.findings import Finding, Findings, Kind
+from pplreg.core.result import CaseResult, Parity, Verdict, chunks_of, finite
+from pplreg.judge.decide import PRECEDENCE, Decision, Policy
+from pplreg.report import evidence
+from pplreg.report.comparisons import comparison_record
+
+OLDER = "older than the change: the reference has it too"
+_PASSING = (Kind.SAME_BITS, Kind.ROUNDING, Kind.ROUNDING_ACROSS_PLATFORMS)
+_RANK = {rule.kind: rank for rank, rule in reversed(list(enumerate(PRECEDENCE)))}
+F = TypeVar("F", bound=Finding)
+
+
+def _first(kind: type[F], findings: Iterable[Finding]) -> F | None:
+    return next((finding for finding in findings if isinstance(finding, kind)), None)
+
+
+def _run_fields(scored: f.Scored) -> dict[str, Any]:
+    trace, before, baseline = scored.trace, scored.baseline_trace, scored.baseline
+    return {
+        "ppl": finite(trace.ppl),
+        "ppl_error": finite(trace.ppl_error),
+        "chunks": chunks_of(trace, before),
+        "trace": trace.probed_at(before if baseline else None),
+        **{name: getattr(scored, name) for name in ("corpus", "corpus_source", "identity", "provenance")},
+        "traits": list(scored.traits),
+        "tokens_per_second": scored.tokens_per_second,
+        "baseline_ppl": before.ppl if before else None,
+        "baseline_trace": before.probed_at(None) if before else None,
+        "baseline_provenance": baseline.provenance if baseline else None,
+        "baseline_tokens_per_second": baseline.tokens_per_second if baseline else None,
+    }
+
+
+def _parity(finding: f.TwinCompared, scored: f.Scored) -> Parity:
+    assert finding.twin is not None
+    return Parity(
+        twin=finding.twin.kind,
+        comparison=evidence.twin_comparison(finding, scored.trace.digests),
+        trace=finding.trace.probed_at(scored.trace),
+        floor=finding.compared.floor if finding.compared else None,
+        control=evidence.twin_control(finding.twin, finding.control) if finding.control else None,
+        at_fault=evidence.at_fault(finding.control),
+    )
+
+
+def _figures(findings: Findings, everything: Sequence[Finding]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if scored := _first(f.Scored, everything):
+        fields |= _run_fields(scored)
+        fields["parity"] = [_parity(each, scored) for each in everything if isinstance(each, f.TwinCompared)]
+    if baseline := _first(f.BaselineCompared, everything):
+        fields["comparison"] = comparison_record(baseline.compared)
+        fields["baseline_floor"] = baseline.compared.floor if baseline.compared else None
+        fields["worst_tokens"] = list(baseline.worst_tokens)
+    if reran := _first(f.Reran, everything):
+        fields["reruns"] = reran.reruns
+    if offloaded := _first(f.Offloaded, everything):
+        fields["fallbacks"] = list(offloaded.newly_on_cpu)
+    calibrated = _first(f.Calibrated, findings.get("calibration", ()))
+    if calibrated and calibrated.kind is Kind.NOTHING_WRONG:
+        fields["floor"] = calibrated.floor
+    if death := _first(f.Interrupted, (each for each in everything if each.kind in (Kind.CRASH, Kind.HANG))):
+        fields["log"] = list(death.failure.log)
+        fields["failed_chunk"] = death.failure.chunks.start + 1 if death.failure.chunks else None
+    return fields
+
+
+def _evidence(findings: Sequence[Finding], decision: Decision, policy: Policy) -> list[str]:
+    """The deciding finding first. A comparison that passed is told only where it could not mislead."""
+    deciding = decision.rules[0].kind if decision.rules else None
+    lines: list[str] = []
+    for finding in sorted(
+        findings,
+        key=lambda each: (not isinstance(each, f.Hunted), each.kind is not deciding, _RANK.get(each.kind, 0)),
+    ):
+        told = evidence.evidence(finding, policy)
+        if (
+            isinstance(finding, f.BaselineCompared)
+            and finding.kind in _PASSING
+            and finding.kind is not deciding
+        ):
+            beside = decision.verdict in (Verdict.INCONSISTENT, Verdict.ERROR, Verdict.INCOMPARABLE)
+            told = [f"against its baseline, {line}" for line in told if beside]
+        elif finding.kind is Kind.NO_BASELINE_HERE and decision.verdict and not decision.verdict.exit_code:
+            twins = (each.twin.kind for each in findings if each.twin and each.kind is Kind.TWIN_AGREES)
+            told[0] += ": a rerun agrees" + "".join(f", and its {kind} twin agrees" for kind in twins)
+        lines += told
+    if decision.unanswered and not any(each.kind in _RANK for each in findings if each.kind not in _PASSING):
+        lines.insert(0, f"these checks gave no answer: {', '.join(decision.unanswered)}")
+    return list(dict.fromkeys(lines))
+
+
+def _warnings(
+    findings: Sequence[Finding], decision: Decision, policy: Policy, reason: str | None
+) -> list[str]:
+    lines = [line for finding in findings for line in evidence.warnings(finding)]
+    scored, baseline = _first(f.Scored, findings), _first(f.BaselineCompared, findings)
+    if policy.exact and baseline and baseline.kind is Kind.ROUNDING and scored and scored.baseline:
+        assert scored.provenance is not None
+        then, now = scored.baseline.provenance.run.threads, scored.provenance.run.threads
+        lines += [f"the baseline ran with other threads: {then}, against {now} now"] if then != now else []
+    if decision.declared:
+        lines.append(f"known failure: {reason}")
+    if decision.mended:
+        lines.append(
+            f"it passes now, though it is declared a known failure ({reason}). If it is mended, drop `known`."
+        )
+    return lines
+
+
+def case_record(
+    name: str, findings: Findings, decision: Decision, policy: Policy, reason: str | None = None, **more: Any
+) -> CaseResult:
+    """`reason` is that of the case's declared failure."""
+    everything = [finding for found in findings.values() for finding in found]
+    warnings = _warnings(everything, decision, policy, reason)
+    # Beside a verdict that they did not give, faults that were set aside are warnings.
+    aside = [*(decision.declared if policy.known != "case" else ()), *decision.older]
+    if decision.verdict and not decision.verdict.exit_code:
+        for finding in aside:
+            label = OLDER if finding.older else "known failure"
+            warnings += [f"{label}: {line}" for line in evidence.evidence(finding, policy)[:1]]
+        standing = [each for each in everything if not any(each is other for other in aside)]
+    else:
+        warnings += [
+            f"{line} ({OLDER})" for each in decision.older for line in evidence.evidence(each, policy)[:1]
+        ]
+        standing = everything
+    return CaseResult(
+        id=name,
+        verdict=decision.verdict,
+        evidence=_evidence(standing, decision, policy),
+        warnings=list(dict.fromkeys(warnings)),
+        known=(reason if decision.declared else OLDER) if decision.excused else None,
+        **_figures(findings, everything),
+        **more,
+    )
