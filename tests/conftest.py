@@ -3,6 +3,8 @@ import os
 import shutil
 import subprocess
 import sys
+import time
+from collections import namedtuple
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,11 +14,13 @@ from hypothesis import settings
 from pplreg.cli.main import main
 from pplreg.engine import native
 from pplreg.engine.build import discovery
+from pplreg.engine.worker import Worker
 from pplreg.inputs.generated import Recipe, generate
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
+Executed = namedtuple("Executed", "request process started ended")
 FAULTY_KERNELS = Path(__file__).with_name("faulty_kernels.c")
 SUITE = """
 [defaults]
@@ -159,3 +163,43 @@ def wikitext():
 
 def snapshot(folder):
     return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def edit_baselines(change):
+    for path in Path("baselines").rglob("*.json"):
+        stored = json.loads(path.read_text())
+        change(stored)
+        path.write_text(json.dumps(stored))
+
+
+def move_to_another_platform():
+    (folder,) = Path("baselines").iterdir()
+    folder.rename("baselines/cpu-riscv64")
+
+
+def edit_suite(old, new):
+    text = Path("suite.toml").read_text()
+    assert old in text
+    Path("suite.toml").write_text(text.replace(old, new))
+
+
+def edit_result(name, change):
+    saved = json.loads(Path(name).read_text())
+    change(saved)
+    Path(name).write_text(json.dumps(saved))
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """Each request that reaches an engine, with its process and the times that it began and ended."""
+    seen, run = [], Worker.run
+
+    def timed(worker, request):
+        started = time.monotonic()
+        try:
+            return run(worker, request)
+        finally:
+            seen.append(Executed(request, worker.pid, started, time.monotonic()))
+
+    monkeypatch.setattr(Worker, "run", timed)
+    return seen

@@ -2,10 +2,11 @@
 // FAULT, at run time or as a macro, lists what goes wrong. It is meant for one thread.
 #include <dlfcn.h>
 #include <math.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-#include "ggml.h"
+#include "llama.h"
 
 #ifndef FAULT
 #define FAULT getenv("FAULT")
@@ -14,6 +15,8 @@
 static int on(const char *name) { return FAULT && strstr(FAULT, name); }
 
 static void *kernel(const char *name) { return dlsym(dlopen("libggml-cpu.so.1", RTLD_NOW | RTLD_NOLOAD), name); }
+
+static void *api(const char *name) { return dlsym(dlopen("libllama.so.1", RTLD_NOW | RTLD_NOLOAD), name); }
 
 static void scale(struct ggml_tensor *node, int64_t start, int64_t stop, float factor) {
     for (int64_t i = start; i < stop; i++) ((float *)node->data)[i] *= factor;
@@ -53,6 +56,7 @@ void ggml_compute_forward_glu(const void *params, struct ggml_tensor *node) {
         *(float *)node->data += remembered;
         remembered = first;
     }
+    if (on("starved") && !unlink("starve-once")) raise(SIGKILL);  // as the kernel does when memory runs out
     if (on("nan")) ((float *)node->data)[5 * width] = NAN;
     if (on("crash") && calls == 2) GGML_ABORT("the planted abort");
     if (on("hang") && calls == 2) for (;;) pause();
@@ -62,4 +66,24 @@ void ggml_compute_forward_rms_norm_mul_fused(const void *params, struct ggml_ten
     ((void (*)(const void *, struct ggml_tensor *, struct ggml_tensor *))kernel(__func__))(params, norm, mul);
     if (on("fused-bias")) scale(mul, 0, ggml_nelements(mul), 1.02f);
     if (on("fused-jitter")) scale(mul, 0, 16, 1 + uniform());
+}
+
+void ggml_compute_forward_soft_max(const void *params, struct ggml_tensor *node) {
+    ((void (*)(const void *, struct ggml_tensor *))kernel(__func__))(params, node);
+    if (on("softmax-gain")) scale(node, 0, ggml_nelements(node), 1.2f);
+    if (on("softmax-loss")) scale(node, 0, ggml_nelements(node), 0.7f);
+    if (on("softmax-abort")) GGML_ABORT("the planted abort");
+}
+
+// Faults outside the kernels.
+int32_t llama_tokenize(const struct llama_vocab *vocab, const char *text, int32_t length, llama_token *tokens,
+                       int32_t capacity, bool add_special, bool parse_special) {
+    if (on("tokenizer-dies") && length > 100) abort();
+    if (on("tokenizer-stalls") && length > 100) for (;;) pause();
+    return ((__typeof__(llama_tokenize) *)api(__func__))(vocab, text, length, tokens, capacity, add_special, parse_special);
+}
+
+struct llama_context *llama_init_from_model(struct llama_model *model, struct llama_context_params params) {
+    if (on("no-context") && params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED) return NULL;
+    return ((__typeof__(llama_init_from_model) *)api(__func__))(model, params);
 }

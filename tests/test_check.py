@@ -1,20 +1,8 @@
-import json
 import shlex
 from pathlib import Path
 
 import pytest
-
-
-def edit_baselines(change):
-    for path in Path("baselines").rglob("*.json"):
-        stored = json.loads(path.read_text())
-        change(stored)
-        path.write_text(json.dumps(stored))
-
-
-def move_to_another_platform():
-    (folder,) = Path("baselines").iterdir()
-    folder.rename("baselines/cpu-riscv64")
+from conftest import edit_baselines, move_to_another_platform
 
 
 def test_unchanged_code_is_identical(cli, suite):

@@ -93,7 +93,14 @@ def test_real_offload_agrees_with_the_cpu_and_a_fallback_is_flagged(cli, vulkan)
     path.write_text(json.dumps(stored))
     flagged = cli("check", *vulkan, "-k", "partial")
     assert flagged.code == 0 and "ROPE" in flagged.case()["fallbacks"] and "went untested" in flagged.out
-    assert cli("check", *vulkan, "-k", "partial", "--strict").code == 125
+    assert (
+        cli("check", *vulkan, "-k", "partial", "--strict", "--calibrate", "--json", "moved.json").code == 125
+    )
+    for arguments in ([*vulkan, "-k", "partial", "--strict"], ["--from", "moved.json"]):
+        path.write_text(json.dumps(stored))
+        accepted = cli("refresh", *arguments)
+        assert (accepted.code, accepted.case()["update"]) == (0, "changed")
+        assert cli("check", *vulkan, "-k", "partial", "--strict").code == 0
 
 
 def test_the_cpu_backend_of_a_gpu_build_uses_no_gpu(cli, vulkan, tiny, small):
@@ -119,3 +126,31 @@ def test_locate_blames_no_op_of_another_version(cli, foreign):
     )
     assert (done.code, done.json["culprits"]) == (0, [])
     assert {"MUL_MAT", "FLASH_ATTN_EXT"} <= {error["op"] for error in done.json["op_errors"]}
+
+
+def test_a_gpu_that_runs_no_matmul_does_not_pass(cli, vulkan):
+    # Vulkan has no kernel for this type, so the engine quietly gives its matmuls to the CPU.
+    Path("gpu.toml").write_text(GPU_SUITE + '[[case]]\nid = "ternary"\nquantize = "TQ1_0"\n')
+    mixed = cli("refresh", *vulkan)
+    assert mixed.code == 0 and "its matmuls stayed on the CPU" in mixed.case("ternary")["warnings"][0]
+    assert mixed.case("full")["warnings"] == mixed.case("partial")["warnings"] == []
+    alone = cli("check", *vulkan, "-k", "ternary", "--junit", "r.xml", "--annotations")
+    assert (alone.code, alone.verdicts) == (125, {"ternary": "identical"})
+    assert alone.out.count("the GPU was not measured") == 2 and 'errors="1"' in Path("r.xml").read_text()
+
+
+def test_against_another_backend_says_that_the_limits_are_wider(cli, vulkan):
+    options = [*vulkan[:4], "--backend", "auto", "-k", "full", "--against", "bundled"]
+    done = cli("check", *options)
+    assert done.code == 0 and "the limits are three times as wide" in done.out
+    for demand in ("--strict", "--exact"):
+        assert cli("check", *options, demand).verdicts == {"full": "incomparable"}
+
+
+def test_a_known_failure_of_the_cpu_twin_leaves_the_gpu_judged(cli, vulkan):
+    Path("gpu.toml").write_text(
+        GPU_SUITE.replace('id = "full"', 'id = "full"\nknown = "a CPU fault"\nknown_platforms = "cpu-*"')
+    )
+    assert cli("check", *vulkan, "-k", "full").verdicts == {"full": "incomparable"}
+    recorded = cli("refresh", *vulkan, "-k", "full")
+    assert recorded.case()["update"] == "new" and "it passes now" in recorded.out

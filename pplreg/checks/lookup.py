@@ -1,5 +1,6 @@
 """Finds a case's baseline: its platform's, another platform's, or a run of the --against engine."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,7 @@ from pplreg.checks.trial import Lookup, Trial
 from pplreg.core.baseline import Baseline
 from pplreg.core.errors import PplregError
 from pplreg.core.findings import Fallback, Finding, Interrupted, NoBaseline, Scored
+from pplreg.core.records import NoiseFloor
 from pplreg.core.runs import RunFailure
 from pplreg.engine.machine import architecture
 from pplreg.store.baselines import BaselineStore
@@ -51,13 +53,22 @@ class StoredBaselines:
     def _nearest_platform(self, own: str, corpus: str) -> str:
         platforms = [platform for store in self._stores for platform in store.platforms(corpus)]
         cpus = [platform for platform in platforms if platform.startswith("cpu-")]
-        if own in platforms or self._strict or not cpus:
+        if own in platforms or not cpus:
             return own
         return max(cpus, key=lambda platform: platform.startswith(f"cpu-{architecture()}"))
 
+    def _cpu_floor(self, prepared: PreparedCase) -> NoiseFloor | None:
+        platform = self._platform_for(prepared.engine.platform_of("cpu"), prepared.corpus)
+        for store in self._stores:
+            with suppress(PplregError):  # it only saves a calibration
+                baseline = store.load(platform, prepared.corpus, prepared.case.id)
+                if baseline and _matched(baseline, prepared).baseline:
+                    return baseline.floor
+        return None
+
     def __call__(self, trial: Trial) -> Lookup:
         prepared, own = trial.prepared, trial.prepared.engine.platform
-        platform = self._platform_for(own, prepared.corpus)
+        platform = own if self._strict else self._platform_for(own, prepared.corpus)
         fallbacks = [Fallback("other-platform", own, platform)] if platform != own else []
         for store in self._stores:
             try:
@@ -68,7 +79,8 @@ class StoredBaselines:
                 if store is not self._own and platform == own:
                     fallbacks = [Fallback("shipped", str(self._own.root), str(store.root))]
                 found = _matched(baseline, prepared, platform != own)
-                return replace(found, findings=[*fallbacks, *found.findings])
+                cpu_floor = self._cpu_floor(prepared) if prepared.engine.backend != "cpu" else None
+                return replace(found, findings=[*fallbacks, *found.findings], cpu_floor=cpu_floor)
         place = self._own.path(own, prepared.corpus, prepared.case.id)
         reason = NoBaseline(
             "gpu-only" if platform != own and prepared.case.requires else "missing", str(place)

@@ -22,10 +22,8 @@ def _twin_is_unchanged(trial: Trial, against: Trial, twin: Twin, trace: Trace) -
     request, theirs = found
     if theirs.digests == trace.digests:
         return True
-    calibrated, limits = (
-        calibrate(against, request),
-        trial.limits(OTHER_MACHINE if trial.lookup.cross_platform else 1),
-    )
+    calibrated = calibrate(against, request)
+    limits = trial.limits(OTHER_MACHINE if trial.lookup.cross_platform else 1)
     floor = calibrated.floor if isinstance(calibrated, Calibrated) else None
     return floor is not None and not compare(theirs, trace, floor, limits).failed
 

@@ -80,7 +80,7 @@ def check_twin(trial: Trial, kind: TwinKind) -> list[Finding]:
     compared, findings = compare_widening(
         trial,
         partial(compare, own, run.trace, limits=limits, reverse=True),
-        trusted_floor(trial),
+        trusted_floor(trial, twin),
         {trial.prepared.request(): None, request: twin},
         start_from_trusted=not trial.calibrate,  # a baseline that is being replaced may be stale
     )
@@ -93,6 +93,5 @@ def check_twin(trial: Trial, kind: TwinKind) -> list[Finding]:
 
 def check(trial: Trial) -> list[Finding]:
     kinds = get_args(TwinKind) if trial.lookup.twins_must_do else trial.prepared.case.parity
-    return [finding for kind in dict.fromkeys(kinds) for finding in check_twin(trial, kind)] or [
-        NotApplicable()
-    ]
+    findings = [finding for kind in dict.fromkeys(kinds) for finding in check_twin(trial, kind)]
+    return findings or [NotApplicable()]

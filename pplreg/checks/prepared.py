@@ -11,10 +11,10 @@ from pplreg.core.settings import Settings
 from pplreg.engine.engine import Engine
 from pplreg.engine.machine import default_threads
 
-_SPLIT_BY_THREAD_FROM = (
-    512  # cached tokens: from here on, the CPU's bits for a small batch follow its threads
-)
-_THREADS_BESIDE_A_GPU = 4
+# From this many cached tokens on, the CPU's bits for a small batch follow its threads.
+_SPLIT_BY_THREAD_FROM = 512
+_TOKENS_PER_CALL = 8  # reading the weights once costs about as much as multiplying this many tokens
+_WORK_FOR_A_THREAD = 3e10  # parameters times tokens: about two seconds
 
 
 def whole_machine_job(engine: Engine, model: Model, case: Case) -> Job:
@@ -61,12 +61,20 @@ class PreparedCase:
 
     def _threads(self, settings: Settings, backend: str) -> int:
         """It never follows --jobs, because the bits may follow it."""
-        if settings.threads or self.engine.backend == "cpu" or not self.model.facts.small:
-            return settings.threads or default_threads()
+        cores, on_cpu = default_threads(), self.engine.backend == "cpu"
+        if settings.threads or on_cpu or not self.model.facts.small:
+            return settings.threads or cores
         if backend != "cpu" and settings.gpu_layers < 0 and settings.kv_offload:
             return 1
-        bits_follow = settings.stepwise and settings.ctx_size >= _SPLIT_BY_THREAD_FROM
-        return default_threads() if bits_follow else min(default_threads(), _THREADS_BESIDE_A_GPU)
+        if settings.stepwise and settings.ctx_size >= _SPLIT_BY_THREAD_FROM:
+            return cores
+        # Beside a GPU, many short runs share the host, and each wastes less with few threads.
+        return max(1, min(round(self.work(settings) / _WORK_FOR_A_THREAD), cores // 2))
+
+    def work(self, settings: Settings) -> int:
+        """A measure of a run's time on the CPU."""
+        calls = len(settings.calls()) * len(settings.batches(len(self.tokens)))
+        return self.model.facts.parameters * (self.tokens.ids.size + _TOKENS_PER_CALL * calls)
 
     def request(self, settings: Settings | None = None, backend: str | None = None) -> RunRequest:
         """The case's own run, or the same text under other settings or on another backend."""

@@ -7,7 +7,7 @@ from functools import cached_property
 from pplreg.checks.prepared import PreparedCase
 from pplreg.core.baseline import Baseline
 from pplreg.core.findings import Finding, Kind, NoBaseline
-from pplreg.core.records import Tolerance
+from pplreg.core.records import NoiseFloor, Tolerance
 from pplreg.core.runs import Run, RunFailure
 from pplreg.engine.executor import Executor
 from pplreg.inputs.models import ModelStore
@@ -21,6 +21,7 @@ class Lookup:
     baseline: Baseline | None = None
     cross_platform: bool = False
     findings: Sequence[Finding] = ()
+    cpu_floor: NoiseFloor | None = None  # beside a GPU's baseline, that of the same case on a CPU
 
     @property
     def absence(self) -> NoBaseline | None:

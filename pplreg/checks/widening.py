@@ -12,23 +12,23 @@ from pplreg.core.runs import Role, RunRequest
 from pplreg.judge import floor as floors
 
 
-def trusted_floor(trial: Trial) -> NoiseFloor | None:
-    """The case's floor on code that the change has not touched."""
+def trusted_floor(trial: Trial, twin: Twin) -> NoiseFloor | None:
+    """The floor of the case and this twin, on code that the change has not touched."""
     lookup = trial.lookup
-    if lookup.baseline and trial.against:
-        return sound_floor(calibrate(trial.against))
-    if lookup.baseline:
-        return lookup.baseline.floor
-    return lookup.absence.floor if lookup.absence else None
+    if not lookup.baseline:
+        return lookup.absence.floor if lookup.absence else None
+    floor = sound_floor(calibrate(trial.against)) if trial.against else lookup.baseline.floor
+    return (
+        floors.widest(floor, lookup.cpu_floor) if floor and lookup.cpu_floor and twin.kind == "cpu" else floor
+    )
 
 
-def _bundled_is_under_test(trial: Trial) -> bool:
-    tested = trial.prepared.engine
+def _is_bundled(trial: Trial) -> bool:
     try:
         bundled = trial.executor.engines(Role.BUNDLED)
     except PplregError:
         return False
-    return tested.backend == "cpu" and tested.contents.fingerprint == bundled.contents.fingerprint
+    return trial.prepared.engine.contents.fingerprint == bundled.contents.fingerprint
 
 
 def _highest_trusted(trial: Trial, trusted: NoiseFloor | None) -> Iterator[float]:
@@ -39,11 +39,12 @@ def _highest_trusted(trial: Trial, trusted: NoiseFloor | None) -> Iterator[float
         yield declared
         return
     usual = floors.usual(None, model.facts.tensor_types, prepared.case.settings, model.heavy_tails)
-    if _bundled_is_under_test(trial):
+    bundled = _is_bundled(trial)
+    if bundled and prepared.engine.backend == "cpu":  # it cannot vouch for itself
         yield from () if trusted else (usual,)
         return
     # A baseline from BLAS or Metal says nothing of the noise of 8-bit activations. The bundled engine does.
-    control = replace(prepared.request(backend="cpu"), role=Role.BUNDLED)
+    control = replace(prepared.request(backend="cpu"), role=prepared.role if bundled else Role.BUNDLED)
     floor = sound_floor(calibrate(trial, control)) if model.facts.small else None
     yield floors.highest_beside(floor) if floor else usual
 

@@ -38,7 +38,7 @@ def _is_stream(path: Path) -> bool:
     return str(path).startswith(("/dev/std", "/dev/fd/", "/proc/")) or (path.exists() and not path.is_file())
 
 
-def _old_reports(words: Sequence[str]) -> set[Path]:
+def _named_reports(words: Sequence[str]) -> set[Path]:
     """Read leniently, since the command line may be a wrong one."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for kind in REPORTS:
@@ -47,21 +47,24 @@ def _old_reports(words: Sequence[str]) -> set[Path]:
     if {"-h", "--help"} & set(others):
         return set()
     inputs = {_real(part) for word in others for part in (word, word.partition("=")[2]) if part}
-    paths = {_real(name) for name in found.paths if name and not _is_stream(Path(name))}
-    return {path for path in paths - inputs if path.is_file() and path.stat().st_size}
+    return {_real(name) for name in found.paths if name and not _is_stream(Path(name))} - inputs
 
 
 @contextmanager
 def old_reports_set_aside(words: Sequence[str]) -> Iterator[None]:
     """Each is renamed to NAME.stale, and deleted only once a new one stands in its place."""
-    moved: dict[Path, Path] = {}
+    stale: dict[Path, Path] = {}
     with suppress(OSError, argparse.ArgumentError):
-        for path in _old_reports(words):
-            with suppress(OSError):  # then the new one cannot be written either, and that is reported
-                moved[path] = path.replace(path.with_name(f"{path.name}.stale"))
+        for path in _named_reports(words):
+            with suppress(OSError, ValueError):  # the new one cannot be written either, and that is reported
+                if path.is_file() and path.stat().st_size:
+                    stale[path] = path.replace(f"{path}.stale")
+                elif not path.exists():
+                    stale[path] = Path(f"{path}.stale")  # an earlier run may have left one
     try:
         yield
     finally:
-        for path, stale in moved.items():
-            if path.exists():
-                stale.unlink(missing_ok=True)
+        for path, old in stale.items():
+            with suppress(OSError):
+                if path.exists():
+                    old.unlink(missing_ok=True)

@@ -21,12 +21,13 @@ from pplreg.engine.pool import MOST_ON_A_GPU
 from pplreg.inputs.suite import Suite
 
 _MOST_JOBS = 16  # unless --jobs asks for more
+_CORES_FOR_A_TWIN = 4  # about
 
 
 def _grouped(cases: Sequence[Case]) -> list[Case]:
-    """Cases that can share a process and a loaded model, next to each other."""
+    """Cases that can share a loaded model, next to each other."""
     order: dict[object, int] = {}
-    keys = {case.id: (tuple(sorted(case.env.items())), case.model, case.quantize) for case in cases}
+    keys = {case.id: (case.model, case.quantize, tuple(sorted(case.env.items()))) for case in cases}
     for key in keys.values():
         for length in (1, 2, 3):
             order.setdefault(key[:length], len(order))
@@ -51,8 +52,9 @@ class Gate:
         # Loading a GPU's driver takes a second or two in each process, so they all begin now.
         with suppress(PplregError, OSError):  # `each_case` meets the same error, and reports it
             if (engine := self.workspace.engines.tested).may_use_gpu:
-                wanted = min(options.jobs or fast_cores(), len(options.cases(self.suite)))
+                wanted = min(options.jobs or _MOST_JOBS, fast_cores(), len(options.cases(self.suite)))
                 engine.start_early(on_cpu=False, count=min(wanted, MOST_ON_A_GPU - 1))
+                engine.start_early(on_cpu=True, count=wanted // _CORES_FOR_A_TWIN)
 
     def _jobs(self, cases: Sequence[Case]) -> int:
         asked, on_cpu = self.workspace.options.jobs, self.workspace.engines.tested.backend == "cpu"
@@ -72,18 +74,19 @@ class Gate:
             prepared = self.workspace.prepare(case)
         except (PplregError, OSError):
             return 0
-        return prepared.model.facts.parameters * prepared.tokens.ids.size
+        return prepared.work(case.settings)
 
     def plan(self, cases: Sequence[Case]) -> tuple[Sequence[Case], int]:
         workspace, jobs = self.workspace, self._jobs(cases)
-        self._pool = workspace.open_pool(jobs)
-        self._executor = Executor(self._pool, workspace.engines, workspace.note, self.cached_roles)
+        self._side_by_side = jobs > 1
+        self._executor = Executor(
+            workspace.open_pool(jobs), workspace.engines, workspace.note, self.cached_roles
+        )
         self._users = Counter((case.model, case.quantize) for case in cases)
         order = _grouped(cases)
-        if (
-            jobs > 1 and not workspace.options.fail_fast
-        ):  # a long case must not be left to run alone at the end
-            order.sort(key=self._work, reverse=True)
+        # A long case must not be left to run alone at the end.
+        if jobs > 1 and not workspace.options.fail_fast:
+            order = _grouped(sorted(cases, key=self._work, reverse=True))
         return sorted(order, key=lambda case: case.id not in self.first), jobs
 
     def _trial(self, case: Case) -> Trial:
@@ -103,6 +106,9 @@ class Gate:
 
     def __call__(self, case: Case) -> Findings:
         trial = self._trial(case)
+        if self._side_by_side and "cpu" in case.parity and trial.prepared.engine.backend != "cpu":
+            # The slowest run, and it waits for no other.
+            self._executor.start(trial.prepared.request(backend="cpu"))
         findings = examine(trial, self.checks)
         with self._lock:
             self._users[case.model, case.quantize] -= 1
@@ -111,4 +117,4 @@ class Gate:
         return findings
 
     def stop(self) -> None:
-        self._pool.stop()
+        self._executor.stop()

@@ -3,7 +3,8 @@
 import re
 import threading
 from collections.abc import Callable, Collection
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 from pplreg.core.errors import PplregError
@@ -52,6 +53,7 @@ class Executor:
         self._pool, self.engines, self._note, self._cached_roles = pool, engines, note, cached_roles
         self._lock = threading.Lock()
         self._runs: dict[RunRequest, Future[Run | RunFailure]] = {}
+        self._ahead = ThreadPoolExecutor(pool.capacity.jobs)
 
     def run(self, request: RunRequest) -> Run | RunFailure:
         """Safe from any thread. One that asks for a run in progress waits for it."""
@@ -66,6 +68,15 @@ class Executor:
             except BaseException as error:
                 mine.set_exception(error)
         return outcome.result()
+
+    def start(self, request: RunRequest) -> None:
+        """Begin a run that will be asked for."""
+        with suppress(RuntimeError):  # it has been stopped
+            self._ahead.submit(self.run, request)
+
+    def stop(self) -> None:
+        self._pool.stop()
+        self._ahead.shutdown(cancel_futures=True)
 
     def release(self, weights: str) -> None:
         """Free the runs of a model that no further case uses."""

@@ -98,14 +98,15 @@ class EnginePool:
         return not self._busy or (
             len(together) <= self.capacity.jobs
             and sum(each.cores for each in together) <= self.capacity.cores
-            and sum(not each.on_cpu for each in together) <= MOST_ON_A_GPU
             and self._has_memory(together)
         )
 
     def _next(self) -> int | None:
-        """The earliest that fits. One for the CPU may pass those for the GPU, and the reverse."""
-        firsts = {need.on_cpu: ticket for ticket, need in reversed(self._waiting.items())}
-        return next((ticket for ticket in sorted(firsts.values()) if self._fits(self._waiting[ticket])), None)
+        """In turn, but those for the GPU first: they hold few cores, and cases wait for several of them."""
+        gpu_has_room = sum(not need.on_cpu for need in self._busy.values()) < MOST_ON_A_GPU
+        eligible = (ticket for ticket, need in self._waiting.items() if need.on_cpu or gpu_has_room)
+        first = min(eligible, key=lambda ticket: self._waiting[ticket].on_cpu, default=None)
+        return first if first is not None and self._fits(self._waiting[first]) else None
 
     def _take(self, need: Need) -> Worker:
         suitable = [

@@ -19,11 +19,18 @@ from pplreg.engine.protocol import Launch
 DEFAULT_TIMEOUT = 120.0
 _START_TIMEOUT = 60.0  # a short --timeout is meant for kernels, not for loading a driver
 _LOG_LINES = 12
-# The child must import this very copy of pplreg, and nothing from the working folder.
-_RUN_CHILD = (
-    "import runpy, sys; home = sys.argv.pop(); sys.path[:0] = [] if home in sys.path else [home]; "
-    "runpy.run_module('pplreg.engine.child', run_name='__main__')"
-)
+# The child must import this very copy of pplreg, and nothing from the working folder. numpy's BLAS is not
+# used there, yet would start a thread for each core. The variable is put back for the engine's own BLAS.
+_RUN_CHILD = """
+import os, runpy, sys
+home, kept = sys.argv.pop(), os.environ.copy()
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+import numpy
+os.environ.clear()
+os.environ.update(kept)
+sys.path[:0] = [] if home in sys.path else [home]
+runpy.run_module("pplreg.engine.child", run_name="__main__")
+"""
 
 
 class EngineDied(PplregError):

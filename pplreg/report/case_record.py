@@ -104,7 +104,8 @@ def _warnings(
     if policy.exact and baseline and baseline.kind is Kind.ROUNDING and scored and scored.baseline:
         assert scored.provenance is not None
         then, now = scored.baseline.provenance.run.threads, scored.provenance.run.threads
-        lines += [f"the baseline ran with other threads: {then}, against {now} now"] if then != now else []
+        if then != now and scored.provenance.run.backend == "cpu":
+            lines.append(f"the baseline ran with other threads: {then}, against {now} now")
     if decision.declared:
         lines.append(f"known failure: {reason}")
     if decision.mended:

@@ -134,6 +134,11 @@ class Library:
             )
         self.inventory = Inventory(devices, tuple(_collect(self.api.pr_each_cpu_feature)))
 
+    def limit_loading_threads(self, threads: int) -> None:
+        """Repacking weights for AMX takes OpenMP's default of all cores, and would stall every other run."""
+        if limit := getattr(c.CDLL(None), "omp_set_num_threads", None):
+            limit(threads)
+
     def census(self) -> dict[str, list[str]]:
         """The ops that ran since it was cleared, by backend."""
         fields = _collect(self.api.pr_each_census_field)

@@ -102,6 +102,7 @@ class Session:
         gpus = gpus[:1] if settings.split_mode == "none" else gpus
         if gpus and measure_memory:
             self._free_before = self.library.free_memory(gpus)
+        self.library.limit_loading_threads(settings.threads or 1)
         self._model, self._loaded = Model(self.library, job.model, settings, gpus), wanted
         return self._model
 
