@@ -1,4 +1,4 @@
-"""nox -s perplexity | refresh | tests | lint | faults | bench. Arguments go after `--`."""
+"""nox -s perplexity | refresh | tests | lint | faults | reach | bench. Arguments go after `--`."""
 
 import argparse
 import hashlib
@@ -158,6 +158,13 @@ def faults(session: nox.Session) -> None:
     """Plant faults and harmless changes in the CPU kernels, and score the gate on them."""
     install(session, "build")
     session.run("python", "-m", "benchmarks.faults", *session.posargs)
+
+
+@nox.session
+def reach(session: nox.Session) -> None:
+    """Measure which kernels the zoo's cases run, and pick the suites again."""
+    install(session, "build")
+    session.run("python", "-m", "benchmarks.reach", *session.posargs)
 
 
 @nox.session

@@ -15,7 +15,8 @@ from pplreg.cli.main import main
 from pplreg.engine import native
 from pplreg.engine.build import discovery
 from pplreg.engine.worker import Worker
-from pplreg.inputs.generated import Recipe, generate
+from pplreg.inputs.zoo.generate import generate
+from pplreg.inputs.zoo.recipe import recipe_of
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -101,7 +102,7 @@ def cli(capsys, tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "tiny.gguf"
-    generate(Recipe(), path)
+    generate(recipe_of("tiny"), path)
     return path
 
 

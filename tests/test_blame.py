@@ -12,7 +12,8 @@ import pytest
 from conftest import edit_suite
 
 from pplreg.engine.worker import Worker
-from pplreg.inputs.generated import Recipe, generate
+from pplreg.inputs.zoo.generate import generate
+from pplreg.inputs.zoo.recipe import recipe_of
 
 
 def rewrite(source, target, architecture, values=None, more_tensors=None):
@@ -57,7 +58,7 @@ def test_a_death_while_tokenizing_is_an_error(cli, suite, faulty, fault, words):
 
 
 def test_a_twin_that_the_model_cannot_run_is_left_out(cli, small):
-    generate(Recipe(experts=8), Path("moe.gguf"))
+    generate(recipe_of("moe"), Path("moe.gguf"))
     names = (f"blk.{layer}.{part}_output_norm.weight" for layer in (0, 1) for part in ("attn", "layer"))
     rewrite("moe.gguf", "grok.gguf", "grok", more_tensors=dict.fromkeys(names, np.ones(256, np.float32)))
     assert cli("refresh", "grok.gguf", *small).code == 0

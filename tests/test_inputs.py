@@ -14,7 +14,8 @@ import safetensors.numpy
 
 import pplreg
 from pplreg.inputs import corpus, identity
-from pplreg.inputs.generated import Recipe, generate
+from pplreg.inputs.zoo.generate import generate
+from pplreg.inputs.zoo.recipe import recipe_of
 from pplreg.store.files import shipped
 
 DATASET_CARD = """---
@@ -61,7 +62,7 @@ def test_identity_follows_what_affects_results(tiny, tmp_path):
 
 
 def test_a_model_is_read_once(tmp_path, monkeypatch):
-    generate(Recipe(seed=5), path := tmp_path / "model.gguf")
+    generate(recipe_of("tiny?seed=5"), path := tmp_path / "model.gguf")
     first = identity.model_facts(path)
     monkeypatch.setattr(identity, "read_header", pytest.fail)
     assert identity.model_facts(path) == first

@@ -11,8 +11,9 @@ from pplreg.engine import native
 from pplreg.engine.child import tokenizing
 from pplreg.engine.child.library import load_reducer
 from pplreg.engine.child.scoring import BatchFigures
-from pplreg.inputs.generated import Recipe, generate
 from pplreg.inputs.identity import model_facts
+from pplreg.inputs.zoo.generate import generate
+from pplreg.inputs.zoo.recipe import recipe_of
 
 
 def reduce(logits, targets, vectorized=True):
@@ -88,7 +89,7 @@ def test_score_prints_chunks_running_means_and_the_estimate(cli, tiny, small):
 
 @pytest.mark.parametrize(
     "recipe",
-    [Recipe(), Recipe(adds_bos=False), Recipe(architecture="mamba"), Recipe(experts=8)],
+    list(map(recipe_of, ["tiny", "tiny?adds_bos=false", "recurrent", "moe"])),
     ids=["bos", "no-bos", "recurrent", "experts"],
 )
 def test_every_way_to_batch_scores_the_same_tokens(recipe, tmp_path):
@@ -121,7 +122,7 @@ def test_threads_leave_the_bits_alone():
 
 
 def test_a_split_model_is_the_same_model(cli, tiny, small, tmp_path):
-    generate(Recipe(), tmp_path / "split.gguf", tensors_per_file=8)
+    generate(recipe_of("tiny"), tmp_path / "split.gguf", tensors_per_file=8)
     parts = sorted(tmp_path.glob("split-*.gguf"))
     assert len(parts) == 3 and model_facts(parts[0]).weights == model_facts(tiny).weights
     assert cli("score", parts[1], *small).case()["chunks"] == cli("score", tiny, *small).case()["chunks"]

@@ -4,12 +4,12 @@ import argparse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.faults import engines, erratic, first_half, gate, hunts, second_half
+from benchmarks.faults import engines, erratic, first_half, gate, hunts, known_bugs, second_half
 from benchmarks.faults.planting import Change
 
 # The second half was written after the thresholds were fixed.
 HALVES = {"first half": (first_half.CHANGES, 1.0), "second half": (second_half.CHANGES, 0.9)}
-EVERYTHING = (*first_half.CHANGES, *second_half.CHANGES, *erratic.CHANGES)
+EVERYTHING = (*first_half.CHANGES, *second_half.CHANGES, *erratic.CHANGES, *known_bugs.BUGS)
 PLAIN_RULES = (0.01, 0.02)
 LOCATE_TARGET = 0.9
 PARTS = ("gate", "variance", "locate", "locate-beside")

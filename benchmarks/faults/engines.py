@@ -12,6 +12,7 @@ from pplreg.engine.build.building import cmake_options, compile_checkout
 from pplreg.store.files import cache_dir, made_once
 
 PINNED = "0.3.38"
+OPTIONS = [*cmake_options(None), "-DGGML_NATIVE=OFF"]
 
 
 def pinned_source() -> Path:
@@ -35,6 +36,5 @@ def build(changes: Sequence[Change], wanted: Sequence[Change]) -> dict[tuple[str
     """One build for all the switches, and one more for each wanted change that is a build option."""
     source = cache_dir("faults") / "llama.cpp"
     plant(pinned_source(), source, changes)
-    options = [*cmake_options(None), "-DGGML_NATIVE=OFF"]
     variants = dict.fromkeys([(), *(change.cmake for change in wanted)])
-    return {extra: compile_checkout(source, [*options, *extra], print) for extra in variants}
+    return {extra: compile_checkout(source, [*OPTIONS, *extra], print) for extra in variants}

@@ -1,9 +1,10 @@
-"""Plant changes in a copy of llama.cpp's CPU kernels.
+"""Plant changes in a copy of llama.cpp.
 
 One build holds every change. Planted code asks `PLANTED("name")`, which is true when the name is in the
 comma-separated environment variable PLANTED, so one compilation serves the whole benchmark.
 """
 
+import os
 import re
 import shutil
 from collections import defaultdict
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 CPU = "ggml/src/ggml-cpu"
+CUDA = "ggml/src/ggml-cuda"
 GRAPH = f"{CPU}/ggml-cpu.c"
 OPS = f"{CPU}/ops.cpp"
 
@@ -99,6 +101,25 @@ class Change:
     """Options for a change that is a separate build instead of a switch."""
 
 
+@dataclass(frozen=True)
+class Bug:
+    """A fault that llama.cpp once had."""
+
+    name: str
+    pull_request: int
+    """The fix, in ggml-org/llama.cpp."""
+    description: str
+    edits: tuple[Edit, ...]
+    ops: tuple[str, ...]
+    """What to give `test-backend-ops -o`."""
+    witness: tuple[str, ...] = ()
+    """Arguments of `pplreg score` under which it changes bits, where no case of the suite shows that."""
+
+    @property
+    def backend(self) -> str:
+        return "cuda" if any(edit.file.startswith(CUDA) for edit in self.edits) else "cpu"
+
+
 def after_node(name: str, condition: str, body: str) -> Edit:
     """Run `body` on one thread once an unfused `node` that meets `condition` is complete.
 
@@ -117,7 +138,7 @@ def after_node(name: str, condition: str, body: str) -> Edit:
     return Edit(GRAPH, "ggml_compute_forward(&params, node);", text, "behind")
 
 
-def plant(pristine: Path, target: Path, changes: Iterable[Change]) -> None:
+def plant(pristine: Path, target: Path, changes: Iterable[Change | Bug]) -> None:
     """Make `target` a copy of `pristine` with `changes` applied, rewriting only the files that differ."""
     pristine, target = pristine.resolve(), target.resolve()
     if pristine.is_relative_to(target) or target.is_relative_to(pristine):
@@ -130,7 +151,7 @@ def plant(pristine: Path, target: Path, changes: Iterable[Change]) -> None:
     for file, edits in _edits_by_file(changes).items():
         if not (pristine / file).is_file():
             raise PlantingError(f"{edits[0][0]}: {pristine / file} does not exist")
-        planted[Path(file)] = _apply((pristine / file).read_text(encoding="utf-8"), edits)
+        planted[Path(file)] = _apply(pristine / file, os.path.relpath(_HEADER, Path(file).parent), edits)
 
     for path, text in planted.items():
         _write(target / path, text.encode())
@@ -142,7 +163,7 @@ def plant(pristine: Path, target: Path, changes: Iterable[Change]) -> None:
         (target / path).unlink()
 
 
-def _edits_by_file(changes: Iterable[Change]) -> dict[str, list[tuple[str, Edit]]]:
+def _edits_by_file(changes: Iterable[Change | Bug]) -> dict[str, list[tuple[str, Edit]]]:
     by_file: dict[str, list[tuple[str, Edit]]] = defaultdict(list)
     names: set[str] = set()
     for change in changes:
@@ -154,16 +175,17 @@ def _edits_by_file(changes: Iterable[Change]) -> dict[str, list[tuple[str, Edit]
         if change.edits and switches != {change.name}:
             raise PlantingError(f"{change.name}: its edits test {sorted(switches)}, not just its own name")
         for edit in change.edits:
-            if not edit.file.startswith(f"{CPU}/") or ".." in Path(edit.file).parts:
-                raise PlantingError(f"{change.name}: {edit.file} is outside {CPU}")
+            if Path(edit.file).is_absolute() or ".." in Path(edit.file).parts:
+                raise PlantingError(f"{change.name}: {edit.file} is outside the source")
             by_file[edit.file].append((change.name, edit))
     return by_file
 
 
-def _apply(source: str, edits: list[tuple[str, Edit]]) -> str:
+def _apply(file: Path, header: str, edits: list[tuple[str, Edit]]) -> str:
+    source = file.read_text(encoding="utf-8")
     # Anchors are looked up in the pristine text, so that no edit can match another's planted code.
     located = sorted(((_span(source, name, edit), name, edit) for name, edit in edits), key=lambda e: e[0])
-    pieces = [f'#include "{_HEADER.name}"\n']
+    pieces = [f'#include "{header}"\n']
     done, previous = 0, ""
     for (start, end), name, edit in located:
         if start < done:

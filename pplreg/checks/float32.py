@@ -20,6 +20,8 @@ def _control(trial: Trial, chunks: Sequence[int]) -> Trace | Control:
     if not prepared.model.facts.small:
         return Control(error=f"the model has over {SMALL_MODEL_PARAMETERS / 1e9:g} billion parameters")
     plain = Settings(own.ctx_size, own.ctx_size, score_from=own.score_from, threads=own.threads)
+    rope = ("rope_scaling", "rope_scale", "rope_freq_base", "yarn_orig_ctx")
+    plain = replace(plain, **{name: getattr(own, name) for name in rope})
     if own.quantized_cache:
         plain = replace(plain, flash_attn="on", cache_type_k=own.cache_type_k, cache_type_v=own.cache_type_v)
     else:

@@ -8,6 +8,7 @@ from pathlib import Path
 from pplreg.checks.prepared import PreparedCase
 from pplreg.checks.trial import Lookup, Trial
 from pplreg.core.baseline import Baseline
+from pplreg.core.case import Case
 from pplreg.core.errors import PplregError
 from pplreg.core.findings import Fallback, Finding, Interrupted, NoBaseline, Scored
 from pplreg.core.records import NoiseFloor
@@ -49,6 +50,7 @@ class StoredBaselines:
         fall_back = built_in_suite and not strict and shipped("baselines").resolve() != root.resolve()
         self._stores = [self._own, *([BaselineStore(shipped("baselines"))] if fall_back else [])]
         self._platform_for = cache(self._nearest_platform)
+        self._has_baselines = cache(lambda own: any(own in store.platforms() for store in self._stores))
 
     def _nearest_platform(self, own: str, corpus: str) -> str:
         platforms = [platform for store in self._stores for platform in store.platforms(corpus)]
@@ -66,9 +68,13 @@ class StoredBaselines:
                     return baseline.floor
         return None
 
+    def recorded(self, platform: str, case: Case) -> bool:
+        return self._own.replaceable(platform, case.corpus, case.id) is not None
+
     def __call__(self, trial: Trial) -> Lookup:
         prepared, own = trial.prepared, trial.prepared.engine.platform
-        platform = own if self._strict else self._platform_for(own, prepared.corpus)
+        may_be_newer = prepared.case.optional and self._has_baselines(own)
+        platform = own if self._strict or may_be_newer else self._platform_for(own, prepared.corpus)
         fallbacks = [Fallback("other-platform", own, platform)] if platform != own else []
         for store in self._stores:
             try:
@@ -81,6 +87,8 @@ class StoredBaselines:
                 found = _matched(baseline, prepared, platform != own)
                 cpu_floor = self._cpu_floor(prepared) if prepared.engine.backend != "cpu" else None
                 return replace(found, findings=[*fallbacks, *found.findings], cpu_floor=cpu_floor)
+        if prepared.case.optional and (may_be_newer or platform != own):
+            return Lookup(findings=[*fallbacks, NoBaseline("newer", f"the baselines of {platform}")])
         place = self._own.path(own, prepared.corpus, prepared.case.id)
         reason = NoBaseline(
             "gpu-only" if platform != own and prepared.case.requires else "missing", str(place)
@@ -98,7 +106,9 @@ def to_replace(store: BaselineStore, trial: Trial) -> Lookup:
     return _matched(old, prepared) if old else _none(NoBaseline("missing"))
 
 
-def unusable_against(name: str, cause: Finding) -> NoBaseline:
+def unusable_against(name: str, cause: Finding, optional: bool = False) -> NoBaseline:
+    if optional and isinstance(cause, Interrupted) and cause.failure.kind == "unsupported":
+        return NoBaseline("newer", name)
     return NoBaseline("against-fails", name, cause=cause)
 
 
@@ -106,7 +116,7 @@ def on_against_engine(trial: Trial) -> Lookup:
     assert trial.against is not None
     theirs, run = trial.against.prepared, trial.against.outcome
     if isinstance(run, RunFailure):
-        return _none(unusable_against(theirs.engine.build.name, Interrupted(run)))
+        return _none(unusable_against(theirs.engine.build.name, Interrupted(run), theirs.case.optional))
     if run.trace.first_nonfinite():
         return _none(unusable_against(theirs.engine.build.name, Scored(run.trace)))
     provenance = theirs.provenance(run.info)

@@ -1,11 +1,11 @@
 """The case agrees with its twins. That needs no baseline, so it also sees a fault in one."""
 
-from dataclasses import replace
 from functools import partial
 from typing import get_args
 
 from pplreg.checks import float32
 from pplreg.checks.trial import Trial
+from pplreg.checks.twins import twin_of
 from pplreg.checks.widening import compare_widening, trusted_floor
 from pplreg.core.case import TwinKind
 from pplreg.core.findings import (
@@ -13,7 +13,6 @@ from pplreg.core.findings import (
     Interrupted,
     Nonfinite,
     NotApplicable,
-    Twin,
     TwinCompared,
     TwinLeftOut,
 )
@@ -22,23 +21,6 @@ from pplreg.core.runs import Run, RunFailure, RunRequest
 from pplreg.core.trace import Trace
 from pplreg.judge import floor as floors
 from pplreg.judge.compare import OTHER_KERNELS, compare, scatter_between
-
-
-def twin_of(trial: Trial, kind: TwinKind) -> tuple[Twin, RunRequest] | None:
-    """None where the case has no such twin."""
-    prepared, flash_attn = trial.prepared, trial.run.info.flash_attn
-    settings, backend = prepared.case.settings, prepared.engine.backend
-    if kind == "cpu" and backend != "cpu":
-        return Twin(kind, backend, "the CPU"), prepared.request(backend="cpu")
-    if kind == "whole-chunk" and settings.stepwise:
-        size = settings.scored_at_once
-        side = "token by token" if size == 1 else f"decoding in batches of {size}"
-        return Twin(kind, side, "the whole chunk at once"), prepared.request(settings.whole_chunk())
-    if kind == "flash-attn" and flash_attn is not None and not settings.quantized_cache:
-        flipped = replace(settings, flash_attn="off" if flash_attn else "on")
-        own = f"flash attention {'on' if flash_attn else 'off'}"
-        return Twin(kind, own, f"flash attention {flipped.flash_attn}"), prepared.request(flipped)
-    return None
 
 
 def twin_on_against(trial: Trial, kind: TwinKind) -> tuple[RunRequest, Trace] | None:

@@ -7,6 +7,7 @@ from pplreg.core.models import Model
 from pplreg.core.records import Identity, Provenance
 from pplreg.core.result import CorpusSource
 from pplreg.core.runs import Job, Role, RunInfo, RunRequest, Tokens
+from pplreg.core.script import script
 from pplreg.core.settings import Settings
 from pplreg.engine.engine import Engine
 from pplreg.engine.machine import default_threads
@@ -20,7 +21,7 @@ _WORK_FOR_A_THREAD = 3e10  # parameters times tokens: about two seconds
 def whole_machine_job(engine: Engine, model: Model, case: Case) -> Job:
     """For a command that runs one thing at a time."""
     settings = replace(case.settings, threads=case.settings.threads or default_threads())
-    return Job(model.path, settings, engine.backend, tuple(sorted(case.env.items())))
+    return Job(model.path, settings, engine.backend, tuple(sorted(case.env.items())), model.adapter)
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,9 @@ class PreparedCase:
             weights=self.model.facts.weights,
             quantized_from=self.model.quantized_from,
             tokens=self.tokens.digest,
-            settings=Identity.settings_of(replace(self.case.settings, chunks=len(self.tokens))),
+            settings=Identity.settings_of(
+                replace(self.case.settings, chunks=len(self.tokens)), self.model.adapter
+            ),
             env=self.case.env,
         )
 
@@ -64,7 +67,7 @@ class PreparedCase:
         cores, on_cpu = default_threads(), self.engine.backend == "cpu"
         if settings.threads or on_cpu or not self.model.facts.small:
             return settings.threads or cores
-        if backend != "cpu" and settings.gpu_layers < 0 and settings.kv_offload:
+        if backend != "cpu" and settings.gpu_layers < 0 and settings.kv_offload and not settings.overrides:
             return 1
         if settings.stepwise and settings.ctx_size >= _SPLIT_BY_THREAD_FROM:
             return cores
@@ -73,7 +76,7 @@ class PreparedCase:
 
     def work(self, settings: Settings) -> int:
         """A measure of a run's time on the CPU."""
-        calls = len(settings.calls()) * len(settings.batches(len(self.tokens)))
+        calls = len(script(settings, 1)) * len(settings.batches(len(self.tokens)))
         return self.model.facts.parameters * (self.tokens.ids.size + _TOKENS_PER_CALL * calls)
 
     def request(self, settings: Settings | None = None, backend: str | None = None) -> RunRequest:
@@ -81,7 +84,7 @@ class PreparedCase:
         settings, backend = settings or self.case.settings, backend or self.engine.backend
         settings = replace(settings, chunks=None, threads=self._threads(settings, backend))
         if backend == "cpu":  # these then mean nothing, and would only keep equal runs apart
-            plain = ("gpu_layers", "kv_offload", "op_offload", "split_mode")
+            plain = ("gpu_layers", "kv_offload", "op_offload", "split_mode", "override_tensor", "cpu_moe")
             settings = replace(settings, **{name: getattr(Settings, name) for name in plain})
         return RunRequest(
             self.role,

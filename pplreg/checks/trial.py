@@ -6,7 +6,7 @@ from functools import cached_property
 
 from pplreg.checks.prepared import PreparedCase
 from pplreg.core.baseline import Baseline
-from pplreg.core.findings import Finding, Kind, NoBaseline
+from pplreg.core.findings import TWINS_MUST_DO, Finding, NoBaseline
 from pplreg.core.records import NoiseFloor, Tolerance
 from pplreg.core.runs import Run, RunFailure
 from pplreg.engine.executor import Executor
@@ -29,7 +29,7 @@ class Lookup:
 
     @property
     def twins_must_do(self) -> bool:
-        return self.absence is not None and self.absence.kind is Kind.NO_BASELINE_HERE
+        return self.absence is not None and self.absence.kind in TWINS_MUST_DO
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pplreg.core.errors import PplregError, UsageError
 from pplreg.core.result import Result
 from pplreg.core.trace import Trace
 from pplreg.inputs.suite import Suite, load_suite, single_case
-from pplreg.report import annotations, saving, terminal
+from pplreg.report import annotations, listing, saving, terminal
 from pplreg.report.progress import TerminalProgress
 from pplreg.store.results import load_result
 
@@ -35,7 +35,7 @@ def _suite(arguments: Namespace) -> tuple[Suite, list[str]]:
         words = [
             word
             for name, value in given.items()
-            for word in (flags[name], str(value))[: 2 if value is not False else 1]
+            for word in (flags[name], str(value))[: 1 if isinstance(value, bool) else 2]
         ]
         return single_case(model, **given), [model, *words]
     if arguments.command in ("score", "ladder"):
@@ -150,6 +150,10 @@ def _deliver(result: Result, arguments: Namespace, paths: dict[str, Path]) -> in
 def run(arguments: Namespace) -> int:
     if arguments.command == "doctor":
         return _doctor(arguments)
+    if arguments.command == "list":
+        suite = load_suite("default" if arguments.suite is None else arguments.suite)
+        listing.show(suite.select(arguments.select or (), arguments.shard), terminal.make_console())
+        return 0
     if arguments.command == "init":
         from pplreg.commands.init import init
 

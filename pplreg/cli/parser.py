@@ -13,6 +13,12 @@ REPORTS = {
     "chunks_csv": "a row for each chunk",
     "tokens_csv": "a row for each token",
 }
+
+
+def _switch(description: str, value: bool = True) -> dict[str, Any]:
+    return {"action": "store_const", "const": value, "help": description}
+
+
 # Each setting's flags, which are llama-perplexity's where it has them.
 SETTING_FLAGS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "quantize": (("--quantize",), {"metavar": "TYPE", "help": "quantize the model first, as to Q4_K_M"}),
@@ -37,17 +43,30 @@ SETTING_FLAGS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
         {"type": int, "metavar": "N", "help": "chunks to score (score: all; ladder: 16; else 4)"},
     ),
     "step": (("--step",), {"type": int, "metavar": "N", "help": "decode the scored half N tokens at a time"}),
-    "kv_offload": (
-        ("-nkvo", "--no-kv-offload"),
-        {"action": "store_const", "const": False, "help": "keep the cache on the host"},
+    "ramp": (("--ramp",), _switch("let the steps grow from 1 token to N, again and again")),
+    "kv_offload": (("-nkvo", "--no-kv-offload"), _switch("keep the cache on the host", False)),
+    "op_offload": (("--no-op-offload",), _switch("run host layers on the host", False)),
+    "repack": (("-nr", "--no-repack"), _switch("do not repack weights", False)),
+    "imatrix": (("--imatrix",), {"metavar": "FILE", "help": "an importance matrix for --quantize"}),
+    "lora": (("--lora",), {"metavar": "FILE", "help": "a LoRA adapter, or `generated`"}),
+    "kv_unified": (("-kvu", "--kv-unified"), _switch("one cache for all sequences")),
+    "swa_full": (("--swa-full",), _switch("a full-size cache for sliding layers")),
+    "rope_scaling": (("--rope-scaling",), {"metavar": "none|linear|yarn", "help": "(the model's)"}),
+    "rope_scale": (("--rope-scale",), {"type": float, "metavar": "N", "help": "stretch the context N times"}),
+    "rope_freq_base": (("--rope-freq-base",), {"type": float, "metavar": "N", "help": "(the model's)"}),
+    "yarn_orig_ctx": (("--yarn-orig-ctx",), {"type": int, "metavar": "N", "help": "(the model's)"}),
+    "override_tensor": (
+        ("-ot", "--override-tensor"),
+        {
+            "metavar": "PATTERN=BUFFER,...",
+            "help": "keep these tensors on the CPU or the GPU",
+        },
     ),
-    "op_offload": (
-        ("--no-op-offload",),
-        {"action": "store_const", "const": False, "help": "run host layers on the host"},
-    ),
-    "repack": (
-        ("-nr", "--no-repack"),
-        {"action": "store_const", "const": False, "help": "do not repack weights"},
+    "cpu_moe": (("-cmoe", "--cpu-moe"), _switch("keep the experts on the host")),
+    "cache_op": (("--cache-op",), {"metavar": "NAME", "help": "shift, rewind, copy, restore or mixed"}),
+    "cache_sequence": (
+        ("--cache-sequence",),
+        {"type": int, "metavar": "N", "help": "the one it acts on (0)"},
     ),
 }
 
@@ -71,7 +90,7 @@ def _model(parser: argparse.ArgumentParser) -> None:
         "model",
         nargs="?",
         metavar="MODEL",
-        help="a GGUF file, a safetensors folder, or hf://owner/repo[@revision][/file.gguf]",
+        help="a GGUF file, a safetensors folder, hf://owner/repo[@revision][/file.gguf] or generated://NAME",
     )
     group.add_argument("-m", "--model", dest="model_flag", metavar="MODEL", help="the same")
     group.add_argument(
@@ -231,6 +250,8 @@ def make_parser() -> argparse.ArgumentParser:
         _baselines,
         _against,
     )
+
+    command("list", "the cases of a suite, and what each is there for", _suite)
 
     init = command("init", "start a suite for your own models")
     init.add_argument("models", nargs="+", metavar="MODEL")

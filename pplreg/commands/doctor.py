@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from pplreg.commands.workspace import Workspace
-from pplreg.core.case import SAMPLE, WIKITEXT
+from pplreg.core.case import FIXED, SAMPLE, WIKITEXT
 from pplreg.core.errors import PplregError
 from pplreg.engine import native
 from pplreg.engine.machine import default_threads
@@ -49,8 +49,7 @@ def _engine(workspace: Workspace) -> Rows:
     yield "platform", engine.platform
     for label, root in (("baselines", workspace.options.baselines), ("shipped", shipped("baselines"))):
         counts = {
-            corpus: len(list(BaselineStore(root).folder(engine.platform, corpus).glob("*.json")))
-            for corpus in (WIKITEXT, SAMPLE)
+            corpus: BaselineStore(root).count(engine.platform, corpus) for corpus in (WIKITEXT, SAMPLE, FIXED)
         }
         yield label, f"{root}: " + ", ".join(f"{count} for {corpus}" for corpus, count in counts.items())
 

@@ -9,8 +9,9 @@ from pplreg.commands.verdicts import interrupted, judged, plain_record
 from pplreg.commands.workspace import Workspace
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError, UsageError
-from pplreg.core.findings import Findings, Skipped
+from pplreg.core.findings import Findings, Interrupted, Skipped
 from pplreg.core.result import CaseResult, Command, Result
+from pplreg.core.runs import RunFailure
 from pplreg.inputs.suite import Suite
 from pplreg.report import evidence
 
@@ -20,6 +21,9 @@ class Examiner(Protocol):
         """The order in which to start the cases, and how many may run at once."""
 
     def __call__(self, case: Case) -> Findings: ...
+
+    def may_lack(self, case: Case) -> bool:
+        """Whether an engine that cannot run this optional case is just too old for it."""
 
     def stop(self) -> None:
         """End whatever still runs."""
@@ -91,6 +95,9 @@ def each_case(workspace: Workspace, command: Command, suite: Suite, examine: Exa
             findings = examine(case)
         except (PplregError, OSError) as error:
             findings = {"scoring": [interrupted(error)]}
+        match findings.get("scoring"):
+            case [Interrupted(RunFailure("unsupported", cause))] if case.optional and examine.may_lack(case):
+                findings = {"scoring": [Skipped(f"another engine, as {cause.rpartition('. ')[0]}")]}
         notes[case.id] = [evidence.note(finding) for found in findings.values() for finding in found]
         return judged(workspace, command, case, findings)
 

@@ -14,7 +14,7 @@ from pplreg.commands.workspace import Workspace
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError
 from pplreg.core.findings import Findings
-from pplreg.core.runs import Role
+from pplreg.core.runs import Role, RunFailure
 from pplreg.engine.executor import Executor
 from pplreg.engine.machine import default_threads, fast_cores
 from pplreg.engine.pool import MOST_ON_A_GPU
@@ -100,9 +100,23 @@ class Gate:
         try:
             theirs = replace(plain, prepared=workspace.prepare(case, Role.AGAINST))
         except PplregError as error:  # a crash or a race of this engine still outranks it
-            absent = Lookup(findings=[lookup.unusable_against(against.build.name, interrupted(error))])
+            absent = Lookup(
+                findings=[lookup.unusable_against(against.build.name, interrupted(error), case.optional)]
+            )
             return replace(trial, find_baseline=lambda _: absent)
         return replace(trial, find_baseline=lookup.on_against_engine, against=theirs)
+
+    def may_lack(self, case: Case) -> bool:
+        """Not where the other engine runs the case or, under --strict, where it has a baseline."""
+        workspace = self.workspace
+        if not workspace.engines.against:
+            return not (
+                workspace.options.strict and self._stored.recorded(workspace.engines.tested.platform, case)
+            )
+        try:
+            return isinstance(self._executor.run(workspace.prepare(case, Role.AGAINST).request()), RunFailure)
+        except (PplregError, OSError):
+            return True
 
     def __call__(self, case: Case) -> Findings:
         trial = self._trial(case)

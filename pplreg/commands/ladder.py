@@ -150,7 +150,7 @@ def ladder(workspace: Workspace, suite: Suite, type_names: Sequence[str] | None 
         )
     for climb in climbs:
         try:
-            climb.model = workspace.models.quantized(source, climb.rung.type, case.id)
+            climb.model = workspace.models.quantized(source, climb.rung.type, case.id, case.imatrix)
         except PplregError as error:
             climb.fail(error)
     while sound := sorted(

@@ -1,5 +1,6 @@
 """Gets a case its corpus, its model and its tokens, each only once."""
 
+import re
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from pplreg.checks.prepared import PreparedCase
 from pplreg.commands.engines import Engines
 from pplreg.commands.options import Options
-from pplreg.core.case import Case
+from pplreg.core.case import FIXED, Case
 from pplreg.core.errors import PplregError
 from pplreg.core.models import Model
 from pplreg.core.progress import Progress
@@ -16,7 +17,7 @@ from pplreg.core.runs import Role, Tokens
 from pplreg.core.trace import Array
 from pplreg.engine.engine import Engine
 from pplreg.inputs.corpus import Corpus, CorpusUnreachable, load_corpus
-from pplreg.inputs.models import ModelStore
+from pplreg.inputs.models import ModelStore, headers_of
 
 DEFAULT_CHUNKS = 4
 _OFFLINE_PATIENCE = 15.0
@@ -54,17 +55,24 @@ class Preparer:
         return self._corpus(offline, None)
 
     def corpus(self, case: Case) -> Corpus:
-        if self._options.corpus:
+        if self._options.corpus and case.corpus != FIXED:
             return self._corpus(self._options.corpus, None)
         return self._corpus(case.corpus, None if self._options.strict else case.offline_corpus)
 
     def model(self, case: Case) -> Model:
-        model = self._models.get(case.model, case.quantize)
+        model = self._models.get(case.model, case.quantize, case.imatrix, case.lora)
         if (longest := model.facts.longest_context) and case.settings.ctx_size > longest:
             raise PplregError(
                 f"the model has {longest} positions, so ctx_size {case.settings.ctx_size} is too "
                 "long. Lower it."
             )
+        if longest and case.settings.cache_op == "shift":
+            raise PplregError("no shift moves this model's table of positions. Drop cache_op.")
+        for pattern, _ in case.settings.overrides:
+            if not any(re.search(pattern, t.name) for header in headers_of(model) for t in header.tensors):
+                raise PplregError(
+                    f"the model has no tensor like {pattern}. Check override_tensor and cpu_moe."
+                )
         return model
 
     def chunks(self, engine: Engine, model: Model, corpus: Corpus, size: int, most: int | None) -> Array:

@@ -12,7 +12,7 @@ from pplreg.core.errors import PplregError
 from pplreg.core.result import CaseResult, Result, chunks_of
 from pplreg.inputs.suite import Suite
 from pplreg.judge.decide import is_acceptable
-from pplreg.store.baselines import SIZE_BUDGET, BaselineStore
+from pplreg.store.baselines import BaselineStore, size_budget
 
 
 def _as_baseline(case: CaseResult) -> Baseline:
@@ -51,10 +51,12 @@ def _write(store: BaselineStore, new: list[Baseline]) -> list[str]:
     store.save(new)
     notes = [f"wrote {len(new)} baselines to {store.root}" if new else "no baseline changed"]
     for folder in {store.folder(baseline.provenance.platform, baseline.corpus) for baseline in new}:
-        if (size := sum(path.stat().st_size for path in folder.iterdir())) > SIZE_BUDGET:
+        if (size := sum(path.stat().st_size for path in folder.iterdir())) > (
+            budget := size_budget(folder.name)
+        ):
             notes.append(
                 f"{folder} holds {size / 1e6:.1f} MB; fewer chunks or a later score_from would keep "
-                "it under 1"
+                f"it under {budget / 1e6:g}"
             )
     return notes
 

@@ -163,6 +163,9 @@ class _OneAtATime:
             hunter.run()
         return {"hunt": _findings(prepared, hunter)}
 
+    def may_lack(self, case: Case) -> bool:
+        return True
+
     def stop(self) -> None:
         """Nothing runs beside the caller."""
 

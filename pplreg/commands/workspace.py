@@ -1,7 +1,6 @@
 """What one command works with: its options, its engines and their processes, its inputs, and its notes."""
 
 from contextlib import closing
-from pathlib import Path
 from typing import Self
 
 from pplreg.commands.engines import Engines
@@ -9,6 +8,7 @@ from pplreg.commands.options import Options
 from pplreg.commands.preparation import Preparer
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError
+from pplreg.core.models import Quantizing
 from pplreg.core.progress import Progress
 from pplreg.engine.machine import available_memory, default_threads, fast_cores
 from pplreg.engine.pool import Capacity, EnginePool, Need
@@ -45,13 +45,13 @@ class Workspace:
         )
         return self._pool
 
-    def _quantize(self, source: Path, target: Path, file_type: str, pure: bool) -> None:
+    def _quantize(self, task: Quantizing) -> None:
         bundled, threads = self.engines.bundled, default_threads()
         process = (
             self._pool.lease(Need(bundled, True, threads)) if self._pool else closing(bundled.worker(True))
         )
         with process as worker:
-            worker.quantize(source, target, file_type, pure, threads)
+            worker.quantize(task, threads)
 
     def confirm_backend(self) -> None:
         if idle := self.engines.tested.idle_gpu_backends:

@@ -3,7 +3,7 @@
 import unicodedata
 from dataclasses import fields
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -13,8 +13,12 @@ from pplreg.core.records import EngineInfo, Tolerance
 from pplreg.core.settings import Settings
 
 WIKITEXT, SAMPLE = "wikitext-2", "sample"
+FIXED = "fixed"  # the sample too, but -f leaves it alone, and its baselines share one file
+GENERATED_ADAPTER = "generated"
 SETTING_KEYS = tuple(field.name for field in fields(Settings))
-TwinKind = Literal["cpu", "whole-chunk", "flash-attn"]
+TwinKind = Literal[
+    "cpu", "whole-chunk", "flash-attn", "plain", "alone", "repack", "fusion", "graphs", "threads"
+]
 Text = Annotated[str, Field(pattern=r"\S")]
 Patterns = Annotated[tuple[Text, ...], BeforeValidator(lambda one: (one,) if isinstance(one, str) else one)]
 
@@ -43,12 +47,17 @@ class Case(BaseModel):
     id: Annotated[str, AfterValidator(_safe_id)]
     model: str
     quantize: Annotated[str, AfterValidator(weight_type)] | None = None
+    imatrix: str | None = None
+    lora: str | None = None
+    purpose: str | None = None
     corpus: str = WIKITEXT
     offline_corpus: str | None = None
     settings: Settings = Settings()
     env: dict[Annotated[str, Field(pattern=r"^\w+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
     requires: Literal["gpu", "multi-gpu", "cuda", "metal", "vulkan", "rocm"] | None = None
-    parity: tuple[TwinKind, ...] = ("cpu", "whole-chunk", "flash-attn")
+    parity: tuple[TwinKind, ...] = get_args(TwinKind)
+    # It runs without a baseline where the platform has others, and is skipped by an engine too old for it.
+    optional: bool = False
     tolerance: Tolerance = Tolerance()
     known: Text | None = None  # the reason for a declared failure
     known_platforms: Patterns = ()

@@ -29,6 +29,7 @@ class Kind(Enum):
     BASELINE_UNUSABLE = auto()
     NO_BASELINE = auto()
     NO_BASELINE_HERE = auto()
+    NO_BASELINE_YET = auto()
     SKIPPED = auto()
     # Passed, though a policy may ask for more.
     OTHER_BACKEND = auto()
@@ -39,6 +40,10 @@ class Kind(Enum):
     SAME_BITS = auto()
     TWIN_AGREES = auto()
     NOTHING_WRONG = auto()
+
+
+# A baseline is missing through no fault of the user's, so every twin stands in for it.
+TWINS_MUST_DO = (Kind.NO_BASELINE_HERE, Kind.NO_BASELINE_YET)
 
 
 @dataclass(frozen=True)
@@ -139,7 +144,9 @@ class Hunted(Reran):
 
 @dataclass(frozen=True)
 class NoBaseline(Finding):
-    reason: Literal["missing", "other-inputs", "other-bytes", "gpu-only", "unreadable", "against-fails"]
+    reason: Literal[
+        "missing", "other-inputs", "other-bytes", "gpu-only", "newer", "unreadable", "against-fails"
+    ]
     place: str = ""  # where it was looked for, or the name of the --against engine
     error: str = ""
     differences: Mapping[str, tuple[object, object]] | None = None  # then and now
@@ -148,6 +155,8 @@ class NoBaseline(Finding):
 
     @property
     def kind(self) -> Kind:
+        if self.reason == "newer":
+            return Kind.NO_BASELINE_YET
         if self.reason in ("other-bytes", "gpu-only"):  # only because this is another machine
             return Kind.NO_BASELINE_HERE
         return Kind.NO_BASELINE if self.reason in ("missing", "other-inputs") else Kind.BASELINE_UNUSABLE

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pplreg.core.errors import suggest
+from pplreg.core.trace import Array
 
-# Every type that quantizes without an importance matrix.
+NEED_IMPORTANCES = ("IQ3_XS", "IQ3_XXS", "Q2_K_S", "IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S")
 WEIGHT_TYPES = (
     *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0"),
     *("Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "MXFP4_MOE", "Q3_K_L", "Q3_K_M", "Q3_K_S"),
-    *("IQ3_M", "IQ3_S", "Q2_K", "Q2_0", "TQ2_0", "TQ1_0", "Q1_0"),
+    *("IQ3_M", "IQ3_S", "Q2_K", "Q2_0", "TQ2_0", "TQ1_0", "Q1_0", "NVFP4", "F8_E4M3", *NEED_IMPORTANCES),
 )
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "FP16": "F16", "FP32": "F32"}
 SMALL_MODEL_PARAMETERS = 1_500_000_000  # 6 GB as float32
@@ -18,6 +19,7 @@ SMALL_MODEL_PARAMETERS = 1_500_000_000  # 6 GB as float32
 @dataclass(frozen=True)
 class ModelFacts:
     weights: str  # a hash of the tensors, and of the metadata that affects results
+    architecture: str
     tensor_types: dict[str, int]
     file_bytes: int
     parameters: int
@@ -40,11 +42,19 @@ class Model:
     facts: ModelFacts
     quantized_from: str | None  # the weights of the source, where pplreg did the quantizing
     generated: bool
+    heavy_tails: bool  # rounding can choose another expert, or another token to attend to
+    exact_embedding: bool = False  # quantizing must leave it alone
+    adapter: "Model | None" = None
 
-    @property
-    def heavy_tails(self) -> bool:
-        """Whether rounding can send a token to another expert."""
-        return self.facts.experts > 0 and not self.generated
+
+@dataclass(frozen=True)
+class Quantizing:
+    source: Path
+    target: Path
+    file_type: str
+    pure: bool  # every matrix gets that type, not llama.cpp's usual mix
+    exact_embedding: bool
+    importances: dict[str, Array]
 
 
 def weight_type(text: str) -> str:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from pplreg.core.models import Model
 from pplreg.core.runs import RunInfo
 from pplreg.core.settings import Settings
 
@@ -47,18 +48,15 @@ class Identity(Record):
     weights: str
     quantized_from: str | None
     tokens: str
-    settings: dict[str, int | str | bool | None]
+    settings: dict[str, int | float | str | bool | None]
     env: dict[str, str]
 
     @staticmethod
-    def settings_of(settings: Settings) -> dict[str, Any]:
+    def settings_of(settings: Settings, adapter: Model | None = None) -> dict[str, Any]:
         """Without the threads, which vary by machine, or defaults, so that a new setting breaks nothing."""
         defaults = asdict(Settings())
-        return {
-            key: value
-            for key, value in asdict(settings).items()
-            if value != defaults[key] and key != "threads"
-        }
+        given = vars(settings) | {"threads": None, "lora": adapter and adapter.facts.weights}
+        return {key: value for key, value in given.items() if value != defaults.get(key)}
 
     def differences(self, other: "Identity") -> dict[str, tuple[object, object]]:
         mine, theirs = (

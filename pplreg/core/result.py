@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
 from pplreg.core import offload, trace_codec
+from pplreg.core.case import TwinKind
 from pplreg.core.records import EngineInfo, Identity, NoiseFloor, Provenance, Record
 from pplreg.core.trace import Trace
 
@@ -85,7 +86,7 @@ class Comparison(Record):
 class Parity(Record):
     """The case against a twin that must agree with it."""
 
-    twin: Literal["cpu", "whole-chunk", "flash-attn"]
+    twin: TwinKind
     comparison: Comparison
     trace: StoredTrace | None = None  # the twin's
     floor: NoiseFloor | None = None

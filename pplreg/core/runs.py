@@ -7,7 +7,7 @@ from typing import Literal
 
 import xxhash
 
-from pplreg.core.models import ModelFacts
+from pplreg.core.models import Model, ModelFacts
 from pplreg.core.settings import Settings
 from pplreg.core.trace import Array, Trace
 
@@ -28,6 +28,7 @@ class Job:
     settings: Settings  # with `threads` filled in
     backend: str
     env: tuple[tuple[str, str], ...] = ()
+    adapter: Model | None = field(default=None, hash=False)
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Run:
     info: RunInfo
     usage: Usage
     process: int | None = None  # None for one that was read from the cache
+    repacked: bool = False  # some weights were laid out anew for the CPU
 
     @property
     def tokens_per_second(self) -> float:

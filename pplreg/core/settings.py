@@ -1,12 +1,15 @@
-"""The settings that choose a kernel path, and how they cut a text into engine calls."""
+"""The settings that choose a kernel path."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
 MAX_CONTEXT = 1 << 20
 SMALL_BATCH = 8  # the largest batch that backends give to their matrix-vector kernels
 MAX_SEQUENCES = 256  # llama.cpp's own limit
-CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
+CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1", "f8_e4m3")
+DRAFT = 4  # the tokens that a cache operation decodes and throws away
+_EXPERTS_ON_HOST = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps=CPU"
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,17 @@ class Settings:
     repack: bool = True
     split_mode: Literal["none", "layer", "row"] = "layer"
     threads: int | None = None
+    kv_unified: bool = False
+    swa_full: bool = False
+    rope_scaling: Literal["none", "linear", "yarn"] | None = None  # None takes the model's, as below
+    rope_scale: float | None = None
+    rope_freq_base: float | None = None
+    yarn_orig_ctx: int | None = None
+    override_tensor: str | None = None
+    cpu_moe: bool = False
+    cache_op: Literal["shift", "rewind", "copy", "restore", "mixed"] | None = None
+    cache_sequence: int = 0
+    ramp: bool = False  # the steps are of 1, 2, 3 and so on up to `step` tokens, and then begin again
 
     def __post_init__(self) -> None:
         ranges = {
@@ -36,9 +50,13 @@ class Settings:
             "ubatch_size": (1, MAX_CONTEXT),
             "chunks": (1, 1 << 30),
             "step": (1, min(self.batch_size, self.ctx_size)),
-            "score_from": (0, self.ctx_size - 2),
+            "score_from": (2 if self.cache_op else 0, self.ctx_size - 2),
             "gpu_layers": (-1, 1 << 20),
             "threads": (1, 512),
+            "rope_scale": (0.001, 1e6),
+            "rope_freq_base": (2, 1e12),
+            "yarn_orig_ctx": (1, MAX_CONTEXT),
+            "cache_sequence": (0, self.sequences - 1),
         }
         for name, (low, high) in ranges.items():
             value = getattr(self, name)
@@ -47,15 +65,39 @@ class Settings:
         for name in ("cache_type_k", "cache_type_v"):
             if getattr(self, name) not in CACHE_TYPES:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; choose from {', '.join(CACHE_TYPES)}")
-        if self.sequences > MAX_SEQUENCES:
+        if self.sequences + self.spare_sequences > MAX_SEQUENCES:
             raise ValueError(f"batch_size holds over {MAX_SEQUENCES} chunks of ctx_size; lower batch_size")
         if self.flash_attn == "off" and self.cache_type_v.startswith(("q", "iq")):
             raise ValueError("a quantized cache_type_v needs flash attention; turn flash_attn on")
+        if self.ramp and not self.step:
+            raise ValueError("ramp rises to `step`; set step too")
+        if self.cache_op == "mixed" and self.sequences < 2:
+            raise ValueError("cache_op mixed needs several sequences; raise batch_size to twice ctx_size")
+        if self.cache_op and self.call_size < self.sequences + DRAFT:
+            raise ValueError(f"cache_op needs a batch_size over {DRAFT}; raise it")
+        for pattern, buffer in self.overrides:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"override_tensor has a wrong pattern {pattern!r}: {error}") from error
+            if not pattern or not buffer:
+                raise ValueError("override_tensor takes PATTERN=BUFFER, as in ffn_up=CPU,token_embd=GPU")
+
+    @property
+    def overrides(self) -> list[tuple[str, str]]:
+        """Patterns of tensor names, each with the buffer for those that it matches."""
+        rules = [*(self.override_tensor.split(",") if self.override_tensor else ())]
+        rules += [_EXPERTS_ON_HOST] if self.cpu_moe else []
+        return [(pattern, buffer) for pattern, _, buffer in (rule.rpartition("=") for rule in rules)]
 
     @property
     def sequences(self) -> int:
         """How many chunks share one batch."""
         return max(1, self.batch_size // self.ctx_size)
+
+    @property
+    def spare_sequences(self) -> int:
+        return int(self.cache_op in ("copy", "restore"))
 
     @property
     def call_size(self) -> int:
@@ -76,23 +118,18 @@ class Settings:
 
     @property
     def quantized_cache(self) -> bool:
-        return any(name.startswith(("q", "iq")) for name in (self.cache_type_k, self.cache_type_v))
+        return any(name.startswith(("q", "iq", "f8")) for name in (self.cache_type_k, self.cache_type_v))
 
     def whole_chunk(self) -> "Settings":
         """The same chunks, each computed at once."""
         ubatch_size = self.ubatch_size if self.ubatch_size > SMALL_BATCH else Settings.ubatch_size
-        return replace(
-            self, step=None, batch_size=max(self.batch_size, self.ctx_size), ubatch_size=ubatch_size
-        )
+        batch_size = max(self.batch_size, self.ctx_size)
+        return replace(self.plain(), step=None, ramp=False, batch_size=batch_size, ubatch_size=ubatch_size)
+
+    def plain(self) -> "Settings":
+        """The same chunks, with no cache operation."""
+        return replace(self, cache_op=None, cache_sequence=0)
 
     def batches(self, chunks: int) -> list[range]:
         """The chunks of each batch. The cache is cleared between batches."""
         return [range(at, min(at + self.sequences, chunks)) for at in range(0, chunks, self.sequences)]
-
-    def calls(self) -> list[range]:
-        """The positions that each engine call of a batch takes from every chunk."""
-        prompt = self.first_scored if self.step else self.ctx_size
-        spans = [(0, prompt, self.call_size), (prompt, self.ctx_size, self.step or 1)]
-        return [
-            range(at, min(at + size, stop)) for start, stop, size in spans for at in range(start, stop, size)
-        ]

@@ -108,17 +108,39 @@ int pr_file_type(const char *name) {
     return -1;
 }
 
-int pr_quantize(const char *source, const char *target, int file_type, int pure, int threads) {
+struct pr_quantize_options {
+    int file_type, matrix_type, exact_embedding, pure, threads;
+    const void *importances;  // {name, data, size}, up to one with no name
+};
+
+int pr_quantize(const char *source, const char *target, const struct pr_quantize_options *options) {
     llama_model_quantize_params params = llama_model_quantize_default_params();
-    params.ftype = file_type;
-    params.pure = pure;
-    params.nthread = threads;
+    params.ftype = options->file_type;
+    params.pure = options->pure;
+    params.nthread = options->threads;
     params.allow_requantize = true;
+    if (options->exact_embedding) params.token_embedding_type = GGML_TYPE_F32;
+#ifdef HAS_llama_model_imatrix_data  // only the bundled engine quantizes
+    const struct llama_model_tensor_override every_matrix[] = {{"^(blk|output)\\.", options->matrix_type}, {0}};
+    if (options->matrix_type >= 0) params.tt_overrides = every_matrix;
+    params.imatrix = options->importances;
+#endif
     return (int)llama_model_quantize(source, target, &params);
 }
 
+// "GPU" stands for the buffer of the given device.
+ggml_backend_buffer_type_t pr_buffer_type(const char *name, int gpu) {
+    if (strcmp(name, "GPU") == 0) return ggml_backend_dev_buffer_type(ggml_backend_dev_get(gpu));
+    for (size_t i = 0; i < ggml_backend_dev_count(); i++) {
+        ggml_backend_buffer_type_t type = ggml_backend_dev_buffer_type(ggml_backend_dev_get(i));
+        if (type && strcmp(ggml_backend_buft_name(type), name) == 0) return type;
+    }
+    return NULL;
+}
+
+// `overrides` are {pattern, buffer type}, up to one with no pattern.
 struct llama_model *pr_load_model(const char *path, const int *devices, int device_count, int gpu_layers,
-                                  const char *split_mode, int repack, int vocab_only) {
+                                  const char *split_mode, int repack, int vocab_only, const void *overrides) {
     static ggml_backend_dev_t chosen[MAX_DEVICES + 1];  // an empty list, unlike no list, means the CPU alone
     if (device_count > MAX_DEVICES) device_count = MAX_DEVICES;
     for (int i = 0; i < device_count; i++) chosen[i] = ggml_backend_dev_get(devices[i]);
@@ -132,8 +154,13 @@ struct llama_model *pr_load_model(const char *path, const int *devices, int devi
 #ifdef HAS_use_extra_bufts
     params.use_extra_bufts = repack;
 #endif
+#ifdef HAS_tensor_buft_overrides
+    params.tensor_buft_overrides = overrides;
+#endif
     return llama_model_load_from_file(path, params);
 }
+
+void *pr_load_adapter(struct llama_model *model, const char *path) { return llama_adapter_lora_init(model, path); }
 
 void pr_free_model(struct llama_model *model) { llama_model_free(model); }
 
@@ -160,7 +187,12 @@ int pr_token_text(struct llama_model *model, int token, char *text, int capacity
 struct pr_context_options {
     int n_ctx, n_batch, n_ubatch, sequences, threads;
     int flash_attn;  // 1 on, 0 off, -1 the engine's default
-    int type_k, type_v, kv_offload, op_offload, heartbeat;
+    int type_k, type_v, kv_offload, op_offload, heartbeat, kv_unified, swa_full;
+    int rollback;  // how many tokens a recurrent state must be able to take back
+    int yarn_orig_ctx;
+    float rope_freq_base, rope_freq_scale;  // 0 takes the model's, as does NULL below
+    const char *rope_scaling;
+    struct llama_adapter_lora *adapter;
 };
 
 struct pr_context {
@@ -197,10 +229,29 @@ struct pr_context *pr_open_context(struct llama_model *model, struct pr_context_
     params.op_offload = options->op_offload;
 #endif
 #ifdef HAS_swa_full
-    params.swa_full = false;
+    params.swa_full = options->swa_full;
 #endif
+#ifdef HAS_kv_unified
+    params.kv_unified = options->kv_unified;
+#endif
+#ifdef HAS_n_rs_seq
+    params.n_rs_seq = options->rollback;
+#endif
+    params.yarn_orig_ctx = options->yarn_orig_ctx;
+    params.rope_freq_base = options->rope_freq_base;
+    params.rope_freq_scale = options->rope_freq_scale;
+    if (options->rope_scaling) {
+        params.rope_scaling_type = strcmp(options->rope_scaling, "yarn") == 0     ? LLAMA_ROPE_SCALING_TYPE_YARN
+                                   : strcmp(options->rope_scaling, "linear") == 0 ? LLAMA_ROPE_SCALING_TYPE_LINEAR
+                                                                                  : LLAMA_ROPE_SCALING_TYPE_NONE;
+    }
     struct llama_context *llama = llama_init_from_model(model, params);
     if (!llama) return NULL;
+#ifdef HAS_llama_set_adapters_lora
+    if (options->adapter) llama_set_adapters_lora(llama, &options->adapter, 1, &(float){1});
+#else
+    if (options->adapter) llama_set_adapter_lora(llama, options->adapter, 1);
+#endif
     options->n_ctx = llama_n_ctx(llama);
     options->n_batch = llama_n_batch(llama);
     options->n_ubatch = llama_n_ubatch(llama);
@@ -235,9 +286,35 @@ void pr_clear(struct pr_context *context) {
 #endif
 }
 
-// Decodes positions [start, stop) of each row of `tokens` as one sequence each.
-int pr_decode(struct pr_context *context, const llama_token *tokens, int sequences, int row_length, int start,
-              int stop, int first_output, int wait) {
+// Takes the state of one sequence out of the engine, and puts it into another.
+static bool restore(struct llama_context *llama, int target, int source) {
+    size_t size = llama_state_seq_get_size(llama, source);
+    uint8_t *state = malloc(size);
+    bool done = state && llama_state_seq_get_data(llama, state, size, source) == size &&
+                llama_state_seq_set_data(llama, state, size, target) == size;
+    free(state);
+    return done;
+}
+
+// False where the engine says that this model's cache cannot be changed so.
+bool pr_edit(struct pr_context *context, const char *action, int sequence, int argument) {
+#ifdef HAS_llama_memory_clear
+    llama_memory_t memory = llama_get_memory(context->llama);
+    if (strcmp(action, "drop") == 0) return llama_memory_seq_rm(memory, sequence, argument, -1);
+    if (strcmp(action, "copy") == 0) return llama_memory_seq_cp(memory, argument, sequence, -1, -1), true;
+    if (strcmp(action, "restore") == 0) {
+        return restore(context->llama, sequence, argument) && llama_memory_seq_rm(memory, argument, -1, -1);
+    }
+    if (llama_memory_can_shift(memory)) return llama_memory_seq_add(memory, sequence, -1, -1, argument), true;
+#endif
+    return false;
+}
+
+struct pr_entry {
+    int32_t token, position, sequence, output;
+};
+
+int pr_decode(struct pr_context *context, const struct pr_entry *entries, int count, int wait) {
 #ifdef HAS_llama_process
     struct llama_batch_ext *batch = context->batch;
     llama_batch_ext_clear(batch);
@@ -245,23 +322,20 @@ int pr_decode(struct pr_context *context, const llama_token *tokens, int sequenc
     struct llama_batch batch = context->batch;
     batch.n_tokens = 0;
 #endif
-    for (int sequence = 0; sequence < sequences; sequence++) {
-        for (llama_pos position = start; position < stop; position++) {
-            llama_token token = tokens[(size_t)sequence * row_length + position];
+    for (const struct pr_entry *entry = entries; entry < entries + count; entry++) {
 #ifdef HAS_llama_process
-            int32_t at = llama_batch_ext_add_token(batch, sequence, token);
-            if (at < 0) return -1;
-            llama_batch_ext_set_pos(batch, at, &position);
-            llama_batch_ext_set_output_logits(batch, at, position >= first_output);
+        int32_t at = llama_batch_ext_add_token(batch, entry->sequence, entry->token);
+        if (at < 0) return -1;
+        llama_batch_ext_set_pos(batch, at, &entry->position);
+        llama_batch_ext_set_output_logits(batch, at, entry->output);
 #else
-            int32_t at = batch.n_tokens++;
-            batch.token[at] = token;
-            batch.pos[at] = position;
-            batch.n_seq_id[at] = 1;
-            batch.seq_id[at][0] = sequence;
-            batch.logits[at] = position >= first_output;
+        int32_t at = batch.n_tokens++;
+        batch.token[at] = entry->token;
+        batch.pos[at] = entry->position;
+        batch.n_seq_id[at] = 1;
+        batch.seq_id[at][0] = entry->sequence;
+        batch.logits[at] = entry->output;
 #endif
-        }
     }
 #ifdef HAS_llama_process
     int status = llama_process(context->llama, LLAMA_PROCESS_TYPE_DECODE, batch);

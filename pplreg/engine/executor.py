@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from pplreg.core.errors import PplregError
+from pplreg.core.records import Identity
 from pplreg.core.runs import Role, Run, RunFailure, RunRequest
 from pplreg.engine.engine import Engine
 from pplreg.engine.pool import EnginePool, Need
@@ -24,7 +25,7 @@ _SHORT_OF_MEMORY = re.compile(
 def need_of(request: RunRequest, engine: Engine) -> Need:
     """Memory is estimated from above: a float32 cache without grouped heads, and no flash attention."""
     model, settings = request.model, request.job.settings
-    cached = settings.ctx_size * settings.sequences
+    cached = settings.ctx_size * (settings.sequences + settings.spare_sequences)
     logits = 4 * model.vocabulary * settings.call_size
     graph = 4 * min(settings.ubatch_size, settings.call_size) * (model.heads * cached + model.vocabulary)
     working = model.file_bytes + 8 * model.layers * model.width * cached + graph
@@ -94,7 +95,8 @@ class Executor:
         engine, job = self.engines(request.role), request.job
         return key_of(
             (engine.contents.fingerprint, engine.platform_of(job.backend), engine.contents.environment()),
-            (request.model.weights, job.settings, job.backend, job.env, request.tokens.digest),
+            (request.model.weights, request.tokens.digest, job.backend, job.env),
+            (Identity.settings_of(job.settings, job.adapter), job.settings.threads),
             (request.batches, request.nudge, request.census, request.repeat),
         )
 

@@ -17,10 +17,15 @@ from pplreg.store.files import cache_dir, key_of, made_once
 _OPTIONAL_API = (
     "GGML_TENSOR_FLAG_COMPUTE",
     "flash_attn_type",
+    "kv_unified",
     "llama_memory_clear",
+    "llama_model_imatrix_data",
     "llama_process",
+    "llama_set_adapters_lora",
+    "n_rs_seq",
     "op_offload",
     "swa_full",
+    "tensor_buft_overrides",
     "use_extra_bufts",
 )
 _HEADERS = ("llama.h", "ggml.h", "ggml-backend.h")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pplreg.core.errors import PplregError
+from pplreg.core.models import Quantizing
 from pplreg.core.runs import Job, Run, RunInfo, RunRequest, Usage
 from pplreg.core.trace import Array, Trace, TraceBuilder
 from pplreg.engine.protocol import Launch
@@ -47,9 +48,9 @@ class Worker(Child):
             texts: list[str] = self.call("spell", model, runs)
         return texts
 
-    def quantize(self, source: Path, target: Path, file_type: str, pure: bool, threads: int) -> None:
-        with _not_the_kernels(f"quantizing to {file_type}", "Choose another type."):
-            self.call("quantize", source, target, file_type, pure, threads)
+    def quantize(self, task: Quantizing, threads: int) -> None:
+        with _not_the_kernels(f"quantizing to {task.file_type}", "Choose another type."):
+            self.call("quantize", task, threads)
 
     def open(self, job: Job, **options: Any) -> RunInfo:
         """Make a fresh context."""
@@ -93,4 +94,5 @@ class Worker(Child):
     def run(self, request: RunRequest) -> Run:
         info = self.open(request.job, nudge=request.nudge, census=request.census)
         trace, usage = self.score(request.tokens.ids, request.batches, likely=True)
-        return Run(trace, replace(info, ops=self.call("ops")) if request.census else info, usage, self.pid)
+        ops, repacked = self.call("census")
+        return Run(trace, replace(info, ops=ops) if request.census else info, usage, self.pid, repacked)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import xxhash
 
-from pplreg.core.case import SAMPLE, WIKITEXT
+from pplreg.core.case import FIXED, SAMPLE, WIKITEXT
 from pplreg.core.errors import PplregError
 from pplreg.store.files import cache_dir, made_once, read_text, shipped
 
@@ -81,7 +81,7 @@ def _wikitext(patience: float) -> str:
 def load_corpus(name: str, patience: float = 300) -> Corpus:
     if name == WIKITEXT:
         text = _wikitext(patience)
-    elif name == SAMPLE:
+    elif name in (SAMPLE, FIXED):
         text = _read(shipped("data") / "sample.txt")
     else:
         text = _read(Path(name).expanduser())

@@ -58,6 +58,7 @@ def _measure(paths: list[Path]) -> ModelFacts:
 
     return ModelFacts(
         weights=xxhash.xxh3_128_hexdigest(json.dumps(entries, sort_keys=True).encode()),
+        architecture=str(values.get("general.architecture")),
         tensor_types=dict(sorted(Counter(tensor.type for tensor in tensors).items())),
         file_bytes=sum(path.stat().st_size for path in paths),
         parameters=parameters,
@@ -77,7 +78,7 @@ def model_facts(path: Path) -> ModelFacts:
         if not part.is_file():
             what = "a part of the split model" if len(paths) > 1 else "the model"
             raise PplregError(f"{what} is missing: {part}. Check the path.")
-    entry = cache_dir("identities") / f"2-{stamp(paths)}.json"
+    entry = cache_dir("identities") / f"3-{stamp(paths)}.json"
     made_once(entry, lambda target: target.write_text(json.dumps(asdict(_measure(paths)))))
     try:
         return ModelFacts(**json.loads(entry.read_text()))

@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-from pplreg.core.errors import PplregError, UsageError, suggest
-from pplreg.core.models import Model
-from pplreg.inputs import hub
-from pplreg.inputs.generated import RECIPES, generate
+from pplreg.core.case import GENERATED_ADAPTER
+from pplreg.core.errors import PplregError
+from pplreg.core.models import NEED_IMPORTANCES, Model, Quantizing
+from pplreg.inputs import hub, imatrix
+from pplreg.inputs.gguf_header import Header, read_header
 from pplreg.inputs.identity import model_facts, shard_names
+from pplreg.inputs.zoo.recipe import recipe_of
 from pplreg.store.files import cache_dir, key_of, made_once, stamp
 
 GENERATED = "generated://"
 _CACHE_VERSION = 1  # raise it when conversion, generation or the pinned quantizer gives other bytes
 
-Quantizer = Callable[[Path, Path, str, bool], None]
+Quantizer = Callable[[Quantizing], None]
 
 
 def is_local(name: str) -> bool:
@@ -24,8 +27,8 @@ def is_local(name: str) -> bool:
 def validate_name(name: str) -> None:
     if name.startswith("hf://"):
         hub.HubAddress.parse(name)
-    elif name.startswith(GENERATED) and (recipe := name.removeprefix(GENERATED)) not in RECIPES:
-        raise UsageError(f"there is no generated model {recipe!r}; {suggest(recipe, RECIPES)}")
+    elif name.startswith(GENERATED):
+        recipe_of(name.removeprefix(GENERATED))
 
 
 def short_name(name: str) -> str:
@@ -33,26 +36,74 @@ def short_name(name: str) -> str:
     return re.sub(r"[^\w.-]+", "-", last).strip("-.")[:60] or "model"
 
 
+def headers_of(model: Model) -> list[Header]:
+    return [read_header(model.path.with_name(name)) for name in shard_names(model.path.name)]
+
+
+def _existing(name: str, what: str) -> Path:
+    if not (path := Path(name).expanduser().absolute()).is_file():
+        raise PplregError(f"{what} {name} does not exist. Check the path.")
+    return path
+
+
 class ModelStore:
     def __init__(self, quantizer: Quantizer, say: Callable[[str], None]) -> None:
         self._quantizer, self._say = quantizer, say
 
-    def get(self, name: str, quantize: str | None) -> Model:
-        source = self._source(name)
-        model = Model(source, model_facts(source), None, name.startswith(GENERATED))
-        return self.quantized(model, quantize, short_name(name)) if quantize else model
+    def get(
+        self, name: str, quantize: str | None, importances: str | None = None, lora: str | None = None
+    ) -> Model:
+        facts = model_facts(source := self._source(name))
+        model = Model(source, facts, None, generated=False, heavy_tails=facts.experts > 0)
+        if name.startswith(GENERATED):
+            recipe = recipe_of(name.removeprefix(GENERATED))
+            model = replace(
+                model, generated=True, heavy_tails=recipe.heavy_tails, exact_embedding=recipe.has_routes
+            )
+        model = replace(model, adapter=self._adapter(model, lora)) if lora else model
+        return self.quantized(model, quantize, short_name(name), importances) if quantize else model
 
-    def quantized(self, source: Model, file_type: str, label: str = "model") -> Model:
-        if file_type == "F32" and set(source.facts.tensor_types) == {"f32"}:
+    def quantized(
+        self, source: Model, file_type: str, label: str = "model", importances: str | None = None
+    ) -> Model:
+        if file_type == "F32" and set(source.facts.tensor_types) <= {"f32", "i32"}:
             return source
+        file = _existing(importances, "the importance matrix") if importances else None
 
         def quantize(target: Path) -> None:
             self._say(f"making {label} in {file_type}")
+            guide = imatrix.read(file) if file else {}
+            if file_type in NEED_IMPORTANCES and not file:
+                guide = imatrix.generated(headers_of(source))
             # A generated model is there to test one type, so all its matrices get that type.
-            self._quantizer(source.path, target, file_type, source.generated)
+            pure, exact = source.generated, source.exact_embedding
+            self._quantizer(Quantizing(source.path, target, file_type, pure, exact, guide))
 
-        path = made_once(self._entry(file_type, source.facts.weights, source.generated), quantize)
-        return Model(path, model_facts(path), source.facts.weights, source.generated)
+        key = (source.facts.weights, source.generated, *([stamp([file])] if file else []))
+        path = made_once(self._entry(file_type, *key), quantize)
+        return replace(source, path=path, facts=model_facts(path), quantized_from=source.facts.weights)
+
+    def _adapter(self, model: Model, name: str) -> Model:
+        def make(target: Path) -> None:
+            from pplreg.inputs.zoo.generate import generate_adapter
+
+            generate_adapter(headers_of(model), target)
+
+        if name == GENERATED_ADAPTER:
+            path = made_once(self._entry("adapter", model.facts.weights), make)
+        else:
+            path = _existing(name, "the adapter")
+        return Model(path, model_facts(path), None, generated=name == GENERATED_ADAPTER, heavy_tails=False)
+
+    def _generated(self, label: str, address: str) -> Path:
+        recipe = recipe_of(address)
+
+        def make(target: Path) -> None:
+            from pplreg.inputs.zoo.generate import generate
+
+            generate(recipe, target)
+
+        return made_once(self._entry(label, replace(recipe, about="")), make)
 
     def _entry(self, label: str, *key: object) -> Path:
         return cache_dir("models") / f"{label}-{key_of(_CACHE_VERSION, *key)}.gguf"
@@ -70,8 +121,7 @@ class ModelStore:
         validate_name(name)
         label = short_name(name)
         if name.startswith(GENERATED):
-            recipe = RECIPES[name.removeprefix(GENERATED)]
-            return made_once(self._entry(label, recipe), lambda target: generate(recipe, target))
+            return self._generated(label, name.removeprefix(GENERATED))
         if is_local(name):
             path = Path(name).expanduser().absolute()
             if not path.exists():

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pplreg.core.case import SAMPLE, SETTING_KEYS, WIKITEXT, Case
+from pplreg.core.case import FIXED, GENERATED_ADAPTER, SAMPLE, SETTING_KEYS, WIKITEXT, Case
 from pplreg.core.errors import UsageError, suggest
 from pplreg.core.records import Tolerance, first_problem
 from pplreg.core.settings import Settings
@@ -24,8 +24,9 @@ BUILT_IN = ("default", "full")
 MAX_CASES = 2000
 MAX_SUITE_BYTES = 1 << 20
 Table = dict[str, Any]
-
-
+_CORPORA = (WIKITEXT, SAMPLE, FIXED)
+# The keys that take a path, each with the names that are none.
+_PATH_KEYS = {"corpus": _CORPORA, "offline_corpus": _CORPORA, "imatrix": (), "lora": (GENERATED_ADAPTER,)}
 _CASE_KEYS = (set(Case.model_fields) - {"settings"}) | set(SETTING_KEYS)
 
 
@@ -70,7 +71,7 @@ def make_case(values: Table, where: str) -> Case:
     _refuse_unknown(values, _CASE_KEYS, where)
     _refuse_unknown(_table(values, "tolerance", where), set(Tolerance.model_fields), f"{where}: tolerance")
     settings = {
-        key: value.strip().lower() if isinstance(value, str) else value
+        key: value.strip().lower() if isinstance(value, str) and key != "override_tensor" else value
         for key, value in values.items()
         if key in SETTING_KEYS
     }
@@ -123,8 +124,8 @@ def _anchored(values: Table, aliases: Table, folder: Path) -> Table:
     if isinstance(name := values.get("model"), str):
         name = str(aliases.get(name, name))
         values["model"] = str(folder / Path(name).expanduser()) if models.is_local(name) else name
-    for key in ("corpus", "offline_corpus"):
-        if isinstance(name := values.get(key), str) and name not in (WIKITEXT, SAMPLE):
+    for key, built_in in _PATH_KEYS.items():
+        if isinstance(name := values.get(key), str) and name not in built_in:
             values[key] = str(folder / Path(name).expanduser())
     return values
 
@@ -169,8 +170,9 @@ def load_suite(name: str | Path) -> Suite:
         raise UsageError(
             f"there is no suite {str(name)!r}. Name a TOML file, or one of {', '.join(BUILT_IN)}."
         )
+    zoo = _cases(path.with_name(f"zoo-{name}.toml")) if built_in else ()
     cases: dict[str, Case] = {}
-    for case in _cases(path):
+    for case in itertools.chain(_cases(path), zoo):
         if cases.setdefault(case.id.casefold(), case) is not case:
             raise UsageError(f"{path}: two cases have the id {case.id!r}. Rename one.")
         if len(cases) > MAX_CASES:

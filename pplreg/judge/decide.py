@@ -45,11 +45,13 @@ PRECEDENCE = (
     Rule(Kind.OTHER_BACKEND, Verdict.INCOMPARABLE, "strict", acceptable=True),
     Rule(Kind.NO_BASELINE_HERE, Verdict.INCOMPARABLE, "exact", acceptable=True),
     Rule(Kind.ROUNDING_ACROSS_PLATFORMS, Verdict.INCOMPARABLE, "exact", acceptable=True),
+    Rule(Kind.NO_BASELINE_YET, Verdict.SKIPPED, "exact", acceptable=True),
     Rule(Kind.ROUNDING, Verdict.EQUIVALENT, acceptable=True),
     Rule(Kind.ROUNDING_ACROSS_PLATFORMS, Verdict.EQUIVALENT, acceptable=True),
     Rule(Kind.SAME_BITS, Verdict.IDENTICAL, acceptable=True),
     Rule(Kind.TWIN_AGREES, Verdict.EQUIVALENT, acceptable=True),
     Rule(Kind.NO_BASELINE_HERE, Verdict.SKIPPED, acceptable=True),
+    Rule(Kind.NO_BASELINE_YET, Verdict.SKIPPED, acceptable=True),
     Rule(Kind.SKIPPED, Verdict.SKIPPED),
 )
 # A fault can show as noise that no limit can judge, so a declared failure covers these too.

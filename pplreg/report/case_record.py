@@ -87,7 +87,7 @@ def _evidence(findings: Sequence[Finding], decision: Decision, policy: Policy) -
         ):
             beside = decision.verdict in (Verdict.INCONSISTENT, Verdict.ERROR, Verdict.INCOMPARABLE)
             told = [f"against its baseline, {line}" for line in told if beside]
-        elif finding.kind is Kind.NO_BASELINE_HERE and decision.verdict and not decision.verdict.exit_code:
+        elif finding.kind in f.TWINS_MUST_DO and decision.verdict and not decision.verdict.exit_code:
             twins = (each.twin.kind for each in findings if each.twin and each.kind is Kind.TWIN_AGREES)
             told[0] += ": a rerun agrees" + "".join(f", and its {kind} twin agrees" for kind in twins)
         lines += told

@@ -107,11 +107,11 @@ def _no_baseline(finding: f.NoBaseline, policy: Policy) -> str:
         case "against-fails":
             assert finding.cause is not None
             return f"{finding.place} cannot serve as the reference: {evidence(finding.cause, policy)[0]}"
-    cause = (
-        "the CPU baselines have no GPU cases"
-        if finding.reason == "gpu-only"
-        else "the model quantized to other bytes on this machine"
-    )
+    cause = {
+        "gpu-only": "the CPU baselines have no GPU cases",
+        "other-bytes": "the model quantized to other bytes on this machine",
+        "newer": f"the case is newer than {finding.place}",
+    }[finding.reason]
     if policy.exact:
         return f"{cause}, so --exact has no bits to compare"
     return f"{cause}, so it got only the checks that need no baseline"
@@ -233,6 +233,11 @@ def warnings(finding: Finding) -> list[str]:
 def note(finding: Finding) -> str | None:
     """What is said once for the whole run."""
     match finding:
+        case f.NoBaseline("newer", place):
+            return (
+                f"some cases are newer than {place}, so they got only the checks that need no baseline. "
+                "For the full sensitivity, run `pplreg refresh` on unchanged code."
+            )
         case f.Fallback("shipped", folder):
             return f"using the baselines shipped with pplreg for the cases that the folder {folder} lacks"
         case f.Fallback("other-platform", own, nearest):

@@ -3,6 +3,7 @@
 import errno
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -10,12 +11,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from pplreg.core.case import FIXED
 from pplreg.core.result import CaseResult, Result, Verdict
 from pplreg.report import figures, outline
 
 _STYLES = {0: "green", 1: "bold red", 125: "yellow"}
 _PIPED_WIDTH = 200  # a log has no width, and a wrapped table cannot be searched
 _PLOT_WIDTH = 40
+_MOST_UNFOLDED = 20
 
 
 class _Console(Console):
@@ -53,6 +56,12 @@ def _style(case: CaseResult) -> str:
     return "dim" if case.verdict is Verdict.SKIPPED else _STYLES[case.exit_code]
 
 
+def _folded(result: Result) -> list[CaseResult]:
+    """The zoo's passing cases, where they would bury the rest."""
+    quiet = [case for case in result.cases if case.corpus == FIXED and not (case.exit_code or case.known)]
+    return quiet if len(quiet) > _MOST_UNFOLDED else []
+
+
 def _case_table(console: Console, result: Result) -> None:
     timed = result.against is not None
     columns = [
@@ -63,6 +72,7 @@ def _case_table(console: Console, result: Result) -> None:
         *(["tok/s", "ref tok/s"] if timed else []),
         "verdict",
     ]
+    folded = {case.id: figures.status(case) for case in _folded(result)}
     rows: list[list[str | Text]] = [
         [
             case.id,
@@ -77,16 +87,20 @@ def _case_table(console: Console, result: Result) -> None:
             Text(figures.status(case), style=_style(case)),
         ]
         for case in result.cases
+        if case.id not in folded
     ]
+    for status, count in Counter(folded.values()).items():
+        rows.append([f"{count} generated cases", *[""] * (len(columns) - 2), Text(status, style=_STYLES[0])])
     _table(console, columns, rows, {"case", "verdict"})
 
 
 def _evidence(console: Console, result: Result) -> None:
     """Cases with the very same story, such as a missing model, tell it once."""
     stories: dict[tuple[str, ...], list[CaseResult]] = {}
+    folded = {case.id for case in _folded(result)}
     for case in sorted(result.cases, key=lambda case: (case.exit_code != 0, case.exit_code == 1)):
         plain = case.verdict is Verdict.IDENTICAL and result.command != "variance"
-        told = [] if plain or case.update == "new" else case.evidence
+        told = [] if plain or case.update == "new" or case.id in folded else case.evidence
         if story := (
             *told,
             *(f"warning: {text}" for text in case.warnings),

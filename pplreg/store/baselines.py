@@ -1,5 +1,9 @@
-"""Accepted traces on disk: <folder>/<platform>/<corpus>/<case>.json, and arrays named by their content."""
+"""Accepted traces on disk: <folder>/<platform>/<corpus>/<case>.json, and arrays named by their content.
 
+Those of the fixed corpus are many and small, so they share one file.
+"""
+
+import base64
 import glob
 import re
 from collections.abc import Sequence
@@ -11,13 +15,15 @@ from pydantic import Field
 
 from pplreg.core import trace_codec
 from pplreg.core.baseline import Baseline
+from pplreg.core.case import FIXED
 from pplreg.core.errors import PplregError
 from pplreg.core.records import Identity, NoiseFloor, Provenance, Record
-from pplreg.store.documents import FormatTooNew, read_record
-from pplreg.store.files import cache_dir, key_of, locked, write_together
+from pplreg.store import pack
+from pplreg.store.documents import FormatTooNew, parse_record, read_record
+from pplreg.store.files import key_of, locked_folder, write_together
 
 FORMAT = 1
-SIZE_BUDGET = 1_000_000  # for one platform and corpus
+_PACK = "cases.jsonl"
 _MAX_JSON_BYTES, _MAX_ARRAY_BYTES = 16 << 20, 1 << 30
 _REMEDY = "Restore it from version control, or record it again with `pplreg refresh`."
 
@@ -34,6 +40,15 @@ class BaselineFile(Record):
     arrays: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 
 
+class PackedBaseline(BaselineFile):
+    trace: str  # the arrays, in base64
+
+
+def size_budget(corpus: str) -> int:
+    """In bytes, for one platform."""
+    return 2_000_000 if corpus == FIXED else 1_000_000
+
+
 def file_name(text: str) -> str:
     """One safe path component for any text; a hash keeps apart those that had to be changed."""
     safe = re.sub(r"[^A-Za-z0-9_=+.-]+", "-", text).strip("-.")[:100]
@@ -44,6 +59,32 @@ def _arrays_path(path: Path, digest: str) -> Path:
     return path.with_name(f"{path.stem}.{digest}.safetensors")
 
 
+def _arrays_of(stored: BaselineFile, path: Path) -> bytes:
+    if isinstance(stored, PackedBaseline):
+        return base64.b64decode(stored.trace)
+    if path.stat().st_size > _MAX_ARRAY_BYTES:
+        raise ValueError("it is over 1 GiB")
+    if (data := path.read_bytes()).startswith(b"version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
+    return data
+
+
+def _stored(path: Path, corpus: str, case: str) -> BaselineFile | None:
+    if corpus != FIXED:
+        exists = path.exists()
+        return (
+            read_record(BaselineFile, path, "the baseline", FORMAT, _MAX_JSON_BYTES, _REMEDY)
+            if exists
+            else None
+        )
+    lines, damaged = pack.read(path)
+    if case in lines:
+        return parse_record(PackedBaseline, lines[case], path, f"the baseline of {case} in", FORMAT, _REMEDY)
+    if damaged:
+        raise PplregError(f"{path} is corrupt: a line cannot be read, and none holds {case}. {_REMEDY}")
+    return None
+
+
 class BaselineStore:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -52,24 +93,24 @@ class BaselineStore:
         return self.root / file_name(platform) / file_name(corpus)
 
     def path(self, platform: str, corpus: str, case: str) -> Path:
-        return self.folder(platform, corpus) / f"{file_name(case)}.json"
+        return self.folder(platform, corpus) / (_PACK if corpus == FIXED else f"{file_name(case)}.json")
 
-    def platforms(self, corpus: str) -> list[str]:
-        return sorted({path.parts[-3] for path in self.root.glob(f"*/{file_name(corpus)}/*.json")})
+    def platforms(self, corpus: str | None = None) -> list[str]:
+        """Those that have baselines for the corpus, or for any."""
+        paths = self.root.glob(f"*/{file_name(corpus) if corpus else '*'}/*.json*")
+        return sorted({path.parts[-3] for path in paths})
+
+    def count(self, platform: str, corpus: str) -> int:
+        folder = self.folder(platform, corpus)
+        return len(list(folder.glob("*.json"))) + len(pack.read(folder / _PACK).lines)
 
     def load(self, platform: str, corpus: str, case: str) -> Baseline | None:
         path = self.path(platform, corpus, case)
-        if not path.exists():
+        if not (stored := _stored(path, corpus, case)):
             return None
-        stored = read_record(BaselineFile, path, "the baseline", FORMAT, _MAX_JSON_BYTES, _REMEDY)
-        arrays = _arrays_path(path, stored.arrays)
+        arrays = path if corpus == FIXED else _arrays_path(path, stored.arrays)
         try:
-            if arrays.stat().st_size > _MAX_ARRAY_BYTES:
-                raise ValueError("it is over 1 GiB")
-            data = arrays.read_bytes()
-            if data.startswith(b"version https://git-lfs"):
-                raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
-            if xxhash.xxh3_64_hexdigest(data) != stored.arrays:
+            if xxhash.xxh3_64_hexdigest(data := _arrays_of(stored, arrays)) != stored.arrays:
                 raise ValueError("its content does not match the hash in its name")
             trace = trace_codec.decode(data)
             if trace.first_nonfinite() or abs(trace.ppl / stored.ppl - 1) > 1e-5:
@@ -92,6 +133,7 @@ class BaselineStore:
         """New arrays go in beside the old, then each JSON file is switched by a rename."""
         arrays: dict[Path, bytes] = {}
         documents: dict[Path, bytes] = {}
+        packs: dict[Path, dict[str, str]] = {}
         for baseline in baselines:
             path = self.path(baseline.provenance.platform, baseline.corpus, baseline.case)
             assert baseline.floor is not None
@@ -106,10 +148,18 @@ class BaselineStore:
                 provenance=baseline.provenance,
                 arrays=xxhash.xxh3_64_hexdigest(data),
             )
-            arrays[_arrays_path(path, stored.arrays)] = data
-            documents[path] = f"{stored.model_dump_json(indent=1)}\n".encode()
-        with locked(cache_dir("locks") / key_of(self.root.resolve())):
-            write_together(arrays | documents)
+            if baseline.corpus == FIXED:
+                line = PackedBaseline(**dict(stored), trace=base64.b64encode(data).decode())
+                packs.setdefault(path, {})[baseline.case] = line.model_dump_json()
+            else:
+                arrays[_arrays_path(path, stored.arrays)] = data
+                documents[path] = f"{stored.model_dump_json(indent=1)}\n".encode()
+        if not baselines:
+            return
+        with locked_folder(self.root):
+            write_together(
+                arrays | documents | {path: pack.updated(path, new) for path, new in packs.items()}
+            )
             for path in documents:
                 stem = glob.escape(path.stem)
                 for pattern in (f"{stem}.{'[0-9a-f]' * 16}.safetensors", f".{stem}.*.partial"):

@@ -19,8 +19,11 @@ R = TypeVar("R", bound=Record)
 
 
 def read_record(kind: type[R], path: Path, what: str, version: int, limit: int, remedy: str) -> R:
-    """Read a versioned JSON file. A later format gets its migration here."""
-    text = read_text(path, what, limit)
+    return parse_record(kind, read_text(path, what, limit), path, what, version, remedy)
+
+
+def parse_record(kind: type[R], text: str, path: Path, what: str, version: int, remedy: str) -> R:
+    """Parse versioned JSON. A later format gets its migration here."""
     try:
         document = json.loads(text)
         found = document.get("format") if isinstance(document, dict) else None

@@ -1,5 +1,6 @@
 """Where things are kept, and writes that a kill or a full disk cannot leave half done."""
 
+import fcntl
 import io
 import json
 import os
@@ -50,6 +51,22 @@ def stamp(paths: Iterable[Path]) -> str:
 def locked(path: Path) -> Iterator[None]:
     with FileLock(path.with_name(path.name + ".lock")):
         yield
+
+
+@contextmanager
+def locked_folder(path: Path) -> Iterator[None]:
+    """It leaves no file in the folder, and holds between runs that have different caches."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise PplregError(f"cannot write {path}: {error.strerror}. Choose another place.") from error
+    try:
+        with suppress(OSError):  # NFS locks no folder
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _remove(path: Path) -> None:

@@ -17,6 +17,7 @@ class _KeptRun(Record):
     trace: bytes
     info: RunInfo
     usage: Usage
+    repacked: bool = False
 
 
 def _path(key: str) -> Path:
@@ -27,13 +28,15 @@ def load(key: str) -> Run | None:
     """A damaged entry counts as none."""
     try:
         kept = _KeptRun.model_validate_json(_path(key).read_bytes())
-        return Run(trace_codec.decode(kept.trace, likely=True), kept.info, kept.usage)
+        return Run(trace_codec.decode(kept.trace, likely=True), kept.info, kept.usage, None, kept.repacked)
     except (OSError, ValueError):
         return None
 
 
 def save(key: str, run: Run) -> None:
-    kept = _KeptRun(trace=trace_codec.encode(run.trace), info=run.info, usage=run.usage)
+    kept = _KeptRun(
+        trace=trace_codec.encode(run.trace), info=run.info, usage=run.usage, repacked=run.repacked
+    )
     write_together({_path(key): kept.model_dump_json().encode()})
 
 

@@ -54,9 +54,12 @@ class Contents:
             if name.startswith(_RUNTIME_VARIABLES) or name in self._names
         }
 
+    def holds(self, variable: str) -> bool:
+        return variable in self._names
+
     def may_read(self, variable: str) -> bool:
         """ggml composes some of its names at run time, so they all count."""
-        return variable.startswith("GGML_") or variable in self._names
+        return variable.startswith("GGML_") or self.holds(variable)
 
     def switches(self, backend: str) -> list[str]:
         """The engine's own variables that turn an optimization of this backend off."""

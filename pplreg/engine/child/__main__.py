@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pplreg.core.errors import PplregError, Unsupported
 from pplreg.engine.child import log
-from pplreg.engine.child.model import ComputeFailure
+from pplreg.engine.child.context import ComputeFailure
 from pplreg.engine.child.session import Session
 from pplreg.engine.protocol import Message
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pplreg.core.errors import PplregError
+from pplreg.core.errors import PplregError, Unsupported
 from pplreg.engine.protocol import Device, Inventory, Launch, backend_of
 
 POINTER, TEXT, INT = c.c_void_p, c.c_char_p, c.c_int
@@ -26,10 +26,28 @@ class Vocabulary(c.Structure):
     _fields_ = _fields(INT, "size bos eos adds_bos has_tokenizer")
 
 
+class Importance(c.Structure):
+    _fields_ = (("name", TEXT), ("data", POINTER), ("size", c.c_size_t))
+
+
+class QuantizeOptions(c.Structure):
+    _fields_ = (
+        *_fields(INT, "file_type matrix_type exact_embedding pure threads"),
+        ("importances", c.POINTER(Importance)),
+    )
+
+
+class Override(c.Structure):
+    _fields_ = (("pattern", TEXT), ("buffer", POINTER))
+
+
 class ContextOptions(c.Structure):
-    _fields_ = _fields(
-        INT,
-        "n_ctx n_batch n_ubatch sequences threads flash_attn type_k type_v kv_offload op_offload heartbeat",
+    _fields_ = (
+        *_fields(INT, "n_ctx n_batch n_ubatch sequences threads flash_attn type_k type_v"),
+        *_fields(INT, "kv_offload op_offload heartbeat kv_unified swa_full rollback yarn_orig_ctx"),
+        *_fields(c.c_float, "rope_freq_base rope_freq_scale"),
+        ("rope_scaling", TEXT),
+        ("adapter", POINTER),
     )
 
 
@@ -62,8 +80,10 @@ _BRIDGE: dict[str, tuple[Any, ...]] = {
     "pr_heartbeats": (c.c_long,),
     "pr_tensor_type": (INT, TEXT),
     "pr_file_type": (INT, TEXT),
-    "pr_quantize": (INT, TEXT, TEXT, INT, INT, INT),
-    "pr_load_model": (POINTER, TEXT, POINTER, INT, INT, TEXT, INT, INT),
+    "pr_quantize": (INT, TEXT, TEXT, POINTER),
+    "pr_buffer_type": (POINTER, TEXT, INT),
+    "pr_load_adapter": (POINTER, POINTER, TEXT),
+    "pr_load_model": (POINTER, TEXT, POINTER, INT, INT, TEXT, INT, INT, POINTER),
     "pr_free_model": (None, POINTER),
     "pr_vocabulary": (None, POINTER, POINTER),
     "pr_tokenize": (INT, POINTER, TEXT, INT, POINTER, INT),
@@ -71,7 +91,8 @@ _BRIDGE: dict[str, tuple[Any, ...]] = {
     "pr_open_context": (POINTER, POINTER, POINTER, POINTER),
     "pr_close_context": (None, POINTER),
     "pr_clear": (None, POINTER),
-    "pr_decode": (INT, POINTER, POINTER, INT, INT, INT, INT, INT, INT),
+    "pr_decode": (INT, POINTER, POINTER, INT, INT),
+    "pr_edit": (c.c_bool, POINTER, TEXT, INT, INT),
     "pr_logits": (POINTER, POINTER),
     "pr_op": (TEXT, POINTER),
     "pr_describe": (None, POINTER, POINTER),
@@ -133,6 +154,13 @@ class Library:
                 f"the engine found no CPU backend in {launch.backend_folder}. Build its `llama` target again."
             )
         self.inventory = Inventory(devices, tuple(_collect(self.api.pr_each_cpu_feature)))
+
+    def require(self, feature: str, setting: str) -> None:
+        if feature not in self.features:
+            raise Unsupported(
+                f"this engine lacks the setting {setting} (its llama.h has no {feature}). "
+                "Leave the case out with -k, or use a newer engine."
+            )
 
     def limit_loading_threads(self, threads: int) -> None:
         """Repacking weights for AMX takes OpenMP's default of all cores, and would stall every other run."""

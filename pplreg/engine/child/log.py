@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from pathlib import Path
 
 from pplreg.core.errors import PplregError, Unsupported
 from pplreg.core.settings import Settings
@@ -10,6 +11,10 @@ from pplreg.engine.protocol import backend_of
 
 _ERROR_LINE = re.compile(r"error|fail|invalid|unknown|cannot|not support|requires|must ", re.IGNORECASE)
 _NO_SUCH_PATH = re.compile(r"not support|unsupported|not compatible|incompatible|requires", re.IGNORECASE)
+_NOT_UNDERSTOOD = re.compile(
+    r"unknown model architecture|invalid ggml type|hyperparameters|missing tensor|' not found"
+    r"|wrong (shape|number)|invalid type"
+)
 
 
 def mark() -> int:
@@ -48,9 +53,21 @@ def _buffer_backends(log: str, kind: str) -> set[str]:
     return {backend_of(name) for name in re.findall(rf"(\S+) +{kind} buffer size", log)}
 
 
+def load_refusal(log: str, path: Path) -> PplregError:
+    cause = reason(log)
+    return (Unsupported if _NOT_UNDERSTOOD.search(cause) else PplregError)(
+        f"the engine cannot load {path}: {cause}. "
+        "Check that this engine knows the model, and that memory suffices."
+    )
+
+
+def repacked(log: str) -> bool:
+    return bool(re.search(r"(REPACK|AMX|AARCH64|KLEIDIAI) +model buffer", log))
+
+
 def confirm_load(log: str, settings: Settings, backend: str) -> tuple[int, int]:
     """Return the layers offloaded and the layers in all, the output layer included."""
-    if not settings.repack and re.search(r"REPACK +model buffer", log):
+    if not settings.repack and repacked(log):
         raise mismatch("repack", "false", "repacked weights")
     if backend == "cpu":
         if strangers := _buffer_backends(log, "model") - {"cpu", "blas"}:
@@ -79,6 +96,10 @@ def confirm_context(log: str, settings: Settings) -> bool | None:
         raise mismatch("the cache type", "/".join(asked), "/".join(caches[0]) if caches else "none")
     if not settings.kv_offload and _buffer_backends(log, "KV") - {"cpu"}:
         raise mismatch("kv_offload", "false", "a cache on the GPU")
+    if settings.kv_unified and not re.search(r"kv_unified += true", log):
+        raise mismatch("kv_unified", "true", "false", Unsupported)
+    if settings.swa_full and "SWA KV cache" in log and "full-size SWA" not in log:
+        raise mismatch("swa_full", "true", "false", Unsupported)
     states = re.findall(r"(?:flash_attn += |Flash Attention.*?)(enabled|disabled|\b[01]\b)", log)
     flash_attn = states[-1] in ("enabled", "1") if states else None
     if settings.flash_attn != "auto" and flash_attn != (settings.flash_attn == "on"):

@@ -30,8 +30,8 @@ class Hook:
         self._layer: int | None = None
         self._previous: int | None = None
 
-    def begin_call(self, positions: range) -> None:
-        self._call = positions.start
+    def begin_call(self, number: int) -> None:
+        self._call = number
         self._occurrences.clear()
         self._layer = None
 

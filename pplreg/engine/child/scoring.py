@@ -10,9 +10,10 @@ from itertools import pairwise
 import numpy as np
 import xxhash
 
+from pplreg.core.script import Call, Edit, script
 from pplreg.core.trace import LIKELY_TOKENS, TOP_TOKENS, Array, Trace
+from pplreg.engine.child.context import Context
 from pplreg.engine.child.library import Figures
-from pplreg.engine.child.model import Context
 
 _LOGITS_PER_TASK = 1 << 19  # below this, waking a thread costs more than it saves
 
@@ -38,10 +39,10 @@ class BatchFigures:
         self.arrays["targets"][:, :-1] = tokens[:, first + 1 :]
         self.struct = Figures(vocabulary, top, **{k: a.ctypes.data for k, a in self.arrays.items()})
 
-    def slots(self, positions: range) -> Array:
-        chunks, outputs = self.arrays["nll"].shape
-        within = np.arange(max(positions.start, self.first), positions.stop, dtype=np.int64) - self.first
-        return np.ravel(np.arange(chunks, dtype=np.int64)[:, None] * outputs + within)
+    def slots(self, call: Call) -> Array:
+        outputs = self.arrays["nll"].shape[1]
+        scored = ((span.chunk * outputs - self.first, span.scored(self.first)) for span in call)
+        return np.concatenate([np.arange(at.start, at.stop, dtype=np.int64) + base for base, at in scored])
 
     def trace(self) -> Trace:
         digests = tuple(xxhash.xxh3_64_hexdigest(row.tobytes()) for row in self.arrays["fingerprints"])
@@ -53,6 +54,20 @@ class BatchFigures:
                 scored[f"probe_{name}"] = scored[f"top_{name}"]
                 scored[f"top_{name}"] = scored[f"top_{name}"][..., :TOP_TOKENS]
         return Trace(self.first, digests, **scored)
+
+
+def _entries(call: Call, tokens: Array, first: int, vocabulary: int) -> Array:
+    entries, done = np.empty((sum(len(span.tokens) for span in call), 4), np.int32), 0
+    for span in call:
+        part, indices = (
+            entries[done : done + len(span.tokens)],
+            np.arange(span.tokens.start, span.tokens.stop),
+        )
+        part[:, 0] = (tokens[span.chunk, indices] + span.decoy) % vocabulary
+        part[:, 1], part[:, 2] = indices + span.offset, span.sequence
+        part[:, 3] = not span.decoy and indices >= first
+        done += len(part)
+    return entries
 
 
 class Scorer:
@@ -101,23 +116,27 @@ class Scorer:
         if vocabulary.adds_bos:
             tokens[:, 0] = vocabulary.bos
         context.clear()
-        calls = self._settings.calls()
-        for positions in calls:
+        steps, slots = script(self._settings, len(tokens)), np.empty(0, np.int64)
+        for number, step in enumerate(steps):
+            if isinstance(step, Edit):
+                context.edit(step)
+                continue
+            entries, slots = _entries(step, tokens, first, vocabulary.size), figures.slots(step)
             started = time.perf_counter()
-            context.decode(tokens, positions, first, wait=len(self._contexts) == 1)
+            context.decode(entries, number, wait=len(self._contexts) == 1)
             self.decode_seconds += time.perf_counter() - started
             on_call()
-            if positions is not calls[-1] and positions.stop > first:
-                self._reduce(context, chunks, figures, positions)
+            if step is not steps[-1] and slots.size:
+                self._reduce(context, chunks, figures, slots)
 
         def finish() -> Trace:
-            self._reduce(context, chunks, figures, calls[-1])
+            self._reduce(context, chunks, figures, slots)
             return figures.trace()
 
         return finish
 
-    def _reduce(self, context: Context, chunks: range, figures: BatchFigures, positions: range) -> None:
-        slots, address, size = figures.slots(positions), context.logits(), self._model.vocabulary.size
+    def _reduce(self, context: Context, chunks: range, figures: BatchFigures, slots: Array) -> None:
+        address, size = context.logits(), self._model.vocabulary.size
 
         def reduce(rows: tuple[int, int]) -> None:
             self._model.library.reducer.pr_reduce(c.byref(figures.struct), address, slots.ctypes.data, *rows)

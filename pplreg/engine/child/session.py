@@ -10,13 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from pplreg.core.errors import PplregError
+from pplreg.core.models import Quantizing
 from pplreg.core.runs import Job, Nudge, RunInfo, Usage
 from pplreg.core.settings import Settings
 from pplreg.core.trace import Array
-from pplreg.engine.child import log, tokenizing
+from pplreg.engine.child import log, quantizing, tokenizing
+from pplreg.engine.child.context import Context
 from pplreg.engine.child.divergence import LogitExchange
 from pplreg.engine.child.library import Library
-from pplreg.engine.child.model import Context, Model
+from pplreg.engine.child.model import Model
 from pplreg.engine.child.nodes import Hook, Nudger
 from pplreg.engine.child.scoring import Scorer, Tap
 from pplreg.engine.child.watching import Watcher
@@ -63,16 +65,8 @@ class Session:
     def free_device_memory(self, devices: Sequence[Device]) -> int:
         return self.library.free_memory(devices)
 
-    def quantize(self, source: Path, target: Path, file_type: str, pure: bool, threads: int) -> None:
-        code = self.library.api.pr_file_type(file_type.encode())
-        if code < 0:
-            raise PplregError(f"the bundled engine has no weight type {file_type}. Choose another.")
-        start = log.mark()
-        if self.library.api.pr_quantize(os.fsencode(source), os.fsencode(target), code, pure, threads):
-            raise PplregError(
-                f"cannot quantize to {file_type}: {log.reason(log.since(start))}. "
-                "Choose another type, or check the free space of the cache."
-            )
+    def quantize(self, task: Quantizing, threads: int) -> None:
+        quantizing.quantize(self.library, task, threads)
 
     def _vocabulary_of(self, path: Path) -> Model:
         if not self._vocabulary or self._vocabulary[0] != path:
@@ -90,7 +84,14 @@ class Session:
 
     def _load(self, job: Job, measure_memory: bool) -> Model:
         settings = job.settings
-        wanted = (job.model, job.backend, settings.gpu_layers, settings.split_mode, settings.repack)
+        wanted = (
+            job.model,
+            job.backend,
+            settings.gpu_layers,
+            settings.split_mode,
+            settings.repack,
+            settings.overrides,
+        )
         if self._model and self._loaded == wanted:
             return self._model
         if self._model:
@@ -120,6 +121,7 @@ class Session:
             self._contexts.pop().close()
         model, settings = self._load(job, measure_memory), job.settings
         offloaded, layers = log.confirm_load(model.log, settings, job.backend)
+        adapter = model.adapter(job.adapter.path) if job.adapter else None
         hook: Hook | None = None
         if nudge:
             hook = Nudger(self.library, nudge)
@@ -132,12 +134,12 @@ class Session:
         if overlap:  # the engine's threads only look up embeddings, and would spin on the reducer's cores
             settings = replace(settings, threads=min(self._host_threads, _FEEDING_THREADS))
             self._host_threads = max(1, self._host_threads - 2 * _FEEDING_THREADS)
-        self._contexts.append(Context(model, settings, hook, census))
+        self._contexts.append(Context(model, settings, adapter, hook, census))
         # Where ubatches interleave sequences, the engine sorts each batch's logits on a single thread.
         sorts = settings.sequences > 1 and settings.ubatch_size < settings.call_size
         with suppress(PplregError):  # without the memory for them, scoring is only slower
             for _ in range((1 + sorts) if overlap else 0):
-                self._contexts.append(Context(model, settings))
+                self._contexts.append(Context(model, settings, adapter))
         return RunInfo(
             backend=job.backend,
             devices=[gpu.description for gpu in model.gpus],
@@ -160,8 +162,9 @@ class Session:
         decoded = sum(map(len, batches)) * tokens.shape[1]
         return Usage(scorer.decode_seconds, decoded, _peak_memory(), device_bytes)
 
-    def ops(self) -> dict[str, list[str]]:
-        return self.library.census()
+    def census(self) -> tuple[dict[str, list[str]], bool]:
+        """The ops that ran, where the context was opened to count them, and whether weights are repacked."""
+        return self.library.census(), log.repacked(self._contexts[0].model.log)
 
     def exchange_logits(self, tokens: Array, path: Path, saving: bool) -> tuple[Usage, Array]:
         """Score the tokens, and either save their logits or measure the divergence from saved ones."""

@@ -1,0 +1,82 @@
+"""Turns each family into cases that hold every pair of its axes' values, not the whole product."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from urllib.parse import urlencode
+
+from benchmarks.reach.families import FAMILIES, Family, Keys
+from pplreg.core.case import FIXED, Case
+from pplreg.inputs.suite import make_case
+from pplreg.inputs.zoo.recipe import recipe_of
+
+DEFAULTS: Keys = {
+    "corpus": FIXED,
+    "optional": True,
+    "quantize": "F16",
+    "ctx_size": 96,
+    "batch_size": 96,
+    "chunks": 1,
+    "threads": 1,
+    "flash_attn": "on",
+    "split_mode": "none",
+    "parity": ["cpu", "whole-chunk", "repack"],
+}
+Choice = tuple[tuple[str, str], ...]  # a label of each axis
+
+
+@dataclass(frozen=True)
+class Candidate:
+    keys: Keys  # those that are not DEFAULTS
+    demanded: frozenset[str]  # what it holds that `default` must
+    pairs: frozenset[str]
+
+    @property
+    def id(self) -> str:
+        return str(self.keys["id"])
+
+    @property
+    def case(self) -> Case:
+        return make_case(DEFAULTS | self.keys, self.id)
+
+
+def _pairs(choice: Choice) -> set[Choice]:
+    return set(itertools.combinations(choice, min(2, len(choice))))
+
+
+def _covering(family: Family) -> Iterator[Choice]:
+    axes = ([(axis, label) for label in values] for axis, values in family.axes.items())
+    choices = {choice: _pairs(choice) for choice in itertools.product(*axes)}
+    left = set().union(*choices.values())
+    while left:
+        yield (best := max(choices, key=lambda choice: len(choices[choice] & left)))
+        left -= choices[best]
+
+
+def _candidate(number: int, family: Family, choice: Choice) -> Candidate:
+    keys = {"model": "llama", **family.keys}
+    for axis, label in choice:
+        keys |= family.axes[axis][label]
+    query = urlencode({key[1:]: str(keys.pop(key)).lower() for key in sorted(keys) if key[0] == "?"})
+    address = f"{keys.pop('model')}{'?' if query else ''}{query}"
+    labels = dict(choice)
+    head = {
+        "id": "-".join(filter(None, ("zoo", family.name, *labels.values()))),
+        "purpose": family.purpose.format(about=recipe_of(address).about),
+        "model": f"generated://{address}",
+    }
+    groups = [group.split() for group in (*family.axes, *family.crossed)]
+    demanded = [[labels[axis] for axis in group] for group in groups]
+    return Candidate(
+        head | {key: value for key, value in keys.items() if DEFAULTS.get(key) != value},
+        frozenset(f"{number} {values}" for values in demanded if not set(values) & set(family.spare)),
+        frozenset(f"{number} {pair}" for pair in _pairs(choice)),
+    )
+
+
+def candidates() -> list[Candidate]:
+    return [
+        _candidate(number, family, choice)
+        for number, family in enumerate(FAMILIES)
+        for choice in _covering(family)
+    ]

@@ -1,0 +1,360 @@
+"""The candidates for the zoo's suites: families of cases, each with the axes along which its cases differ.
+
+A value of an axis is a label and some keys of a case. Keys that start with "?" are parameters of the model.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pplreg.core.settings import CACHE_TYPES
+from pplreg.inputs.zoo.recipe import row_names
+
+Keys = dict[str, Any]
+Axis = dict[str, Keys]
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    purpose: str
+    axes: dict[str, Axis]
+    keys: Keys = field(default_factory=dict)
+    # Groups of axes whose every combination `default` must hold. Elsewhere it holds each value once.
+    crossed: tuple[str, ...] = ()
+    # Values that `default` takes only for the code that they add.
+    spare: tuple[str, ...] = ()
+
+
+def _models(names: str) -> Axis:
+    return {name: {"model": name} for name in names.split()}
+
+
+def _values(key: str, values: Any, prefix: str = "") -> Axis:
+    return {f"{prefix}{value}".lower(): {key: value} for value in values}
+
+
+def _long(tokens: int, **more: Any) -> Keys:
+    """A long prompt, with as few scored tokens as the others have."""
+    return {"ctx_size": tokens, "batch_size": tokens, "score_from": tokens - 48, **more}
+
+
+def _steps(labels: str) -> Axis:
+    steps = {"whole": {}, "ramp": {"step": 9, "ramp": True}}
+    return {name: steps[name] if name in steps else {"step": int(name[4:])} for name in labels.split()}
+
+
+def _sequences(count: int, **more: Any) -> Keys:
+    return {"ctx_size": 64, "score_from": 40, "batch_size": 64 * count, "chunks": count, **more}
+
+
+_BLOCKS = {
+    1: "F32 F16 BF16 F8_E4M3",
+    32: "Q8_0 Q5_1 Q5_0 Q4_1 Q4_0 IQ4_NL MXFP4_MOE",
+    64: "NVFP4 Q2_0",
+    128: "Q1_0",
+    256: "Q6_K Q5_K_M Q4_K_M Q3_K_M Q2_K IQ4_XS IQ3_S IQ3_XXS IQ2_M IQ2_XS IQ2_XXS IQ1_M IQ1_S TQ2_0 TQ1_0",
+}
+_TYPES = _values("quantize", " ".join(_BLOCKS.values()).split())
+_ODD_ROWS = {
+    name.lower(): {"quantize": name, "?hidden": block * (541 // block | 1)}
+    for block, names in _BLOCKS.items()
+    for name in names.split()
+}
+_COMMON_TYPES = _values("quantize", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_K_M", "Q6_K", "IQ4_XS", "MXFP4_MOE"])
+_FLASH = {"fa": {}, "nofa": {"flash_attn": "off"}}
+_RELEASED = ("tiny", "head128", "moe", "vocab150k")
+_EVERY_MODEL = _models(" ".join(name for name in row_names() if name not in _RELEASED))
+
+FAMILIES = (
+    Family(
+        "",
+        "{about}",
+        {
+            "model": _EVERY_MODEL,
+            "way": {
+                "whole": {"parity": ["cpu", "flash-attn", "threads"]},
+                "step1": {"step": 1, "parity": ["cpu", "whole-chunk", "fusion", "graphs"]},
+            },
+        },
+        crossed=("model way",),
+    ),
+    Family(
+        "",
+        "{about}",
+        {
+            "model": _EVERY_MODEL,
+            "way": {
+                "nofa-ramp": {"flash_attn": "off", "step": 9, "ramp": True},
+                "sequences": _sequences(3, ubatch_size=50, step=2, parity=["cpu", "alone"]),
+                "q4_0-ramp": {"quantize": "Q4_0", "step": 9, "ramp": True},
+                "long": _long(330, ubatch_size=290),
+            },
+        },
+        spare=tuple(_EVERY_MODEL),
+    ),
+    Family(
+        "odd-blocks",
+        "A weight type's plain dot product, with an odd count of blocks and of rows",
+        {"type": _ODD_ROWS, "step": _steps("step1")},
+        {"?layers": 1, "?vocabulary": 515, "repack": False, "parity": ["cpu"]},
+    ),
+    Family(
+        "long-rows",
+        "A weight type at each small batch size, with rows of 2,048",
+        {"type": _TYPES, "step": _steps("ramp")},
+        {"?layers": 1, "?hidden": 2048, "parity": ["cpu", "repack"]},
+    ),
+    Family(
+        "batches",
+        "A weight type on both sides of the larger thresholds of batch size, with rows that fill no tile",
+        {
+            "type": _ODD_ROWS,
+            "step": {**_steps("step16 step17 step33"), "long": _long(200)},
+        },
+        {"?layers": 1, "?vocabulary": 515, "parity": ["cpu", "repack"]},
+        spare=tuple(_ODD_ROWS),
+    ),
+    Family(
+        "experts",
+        "A weight type as experts",
+        {"type": _TYPES, "step": _steps("ramp")},
+        {"model": "qwen3-moe", "?experts": 4, "?head_size": 64, "parity": ["cpu", "repack"]},
+    ),
+    Family(
+        "experts",
+        "A weight type as experts",
+        {"type": _TYPES, "step": {**_steps("step1 step17"), "long": _long(600, ubatch_size=600)}},
+        {"model": "qwen3-moe", "?experts": 4, "?head_size": 64, "parity": ["cpu", "repack"]},
+        spare=tuple(name for name in _TYPES if name not in _COMMON_TYPES),
+    ),
+    Family(
+        "wide",
+        "One layer of a real model's size",
+        {"type": _values("quantize", ["Q4_K_M", "Q8_0", "F16"]), "step": _steps("ramp whole")},
+        {"?layers": 1, "?width": 2048, "?hidden": 8192, "?kv_heads": 8, "parity": ["cpu"]},
+        spare=("q8_0",),
+    ),
+    Family(
+        "odd-width",
+        "A width that is no multiple of a vector",
+        {
+            "model": {
+                "falcon": {"model": "falcon", "?width": 210, "?head_size": 70, "?hidden": 333},
+                "gemma3": {"model": "gemma3", "?width": 251, "?hidden": 333, "?head_size": 64},
+                "gpt-oss": {"model": "gpt-oss", "?width": 250, "?expert_hidden": 45, "?experts": 9},
+                "mamba2": {"model": "mamba2", "?width": 250, "?state_head_size": 50, "?state_heads": 6},
+                "llama": {"?width": 1031, "?heads": 4, "?hidden": 131},
+                "mpt": {"model": "mpt", "?width": 1030, "?head_size": 206, "?hidden": 131, "?layers": 1},
+            },
+            "step": _steps("ramp step1"),
+        },
+        {"flash_attn": "off", "parity": ["cpu", "threads"]},
+    ),
+    Family(
+        "attention",
+        "A head size, with a grouping of heads",
+        {
+            "size": _values("?head_size", [64, 80, 96, 112, 128, 256], "head"),
+            "group": {
+                f"group{n}": {"?heads": n * (1 + (n < 5)), "?kv_heads": 1 + (n < 5)}
+                for n in (1, 2, 3, 4, 6, 8, 12, 16)
+            },
+            "step": _steps("step1 ramp whole step17"),
+            "context": {"short": {}, "long": _long(560)},
+        },
+        {"?hidden": 64, "parity": ["cpu", "flash-attn"]},
+    ),
+    Family(
+        "attention",
+        "An option of attention",
+        {
+            "model": _models("gemma2 gpt-oss bloom mimo2 gemma4"),
+            "way": {
+                "nofa": {"flash_attn": "off"},
+                "long-step1": _long(560, step=1, ubatch_size=128, threads=2),
+                "swa-full": _long(330, step=3, ubatch_size=64, swa_full=True),
+                "q8_0-cache": {"cache_type_k": "q8_0", "cache_type_v": "q8_0", "step": 9, "ramp": True},
+                "sequences": _sequences(2, step=1),
+            },
+        },
+        {"parity": ["cpu", "whole-chunk"]},
+    ),
+    Family(
+        "latent",
+        "Latent attention",
+        {
+            "heads": _values("?heads", [2, 16, 20], "heads"),
+            "type": _values("quantize", ["F16", "Q8_0", "BF16"]),
+            "flash": _FLASH,
+            "step": _steps("step1 ramp whole"),
+        },
+        {"model": "deepseek2", "?experts": 16, "?layers": 1, "parity": ["cpu", "repack"]},
+    ),
+    Family(
+        "sparse",
+        "Attention to chosen tokens, among many",
+        {
+            "model": {
+                "deepseek3.2": {"model": "deepseek3.2", "?layers": 1, "?indexer_top": 256},
+                "qwen4": {"model": "qwen4", "?indexer_top": 256},
+            },
+            "way": {
+                "long": _long(1100, ubatch_size=1100),
+                "long-step1": _long(1100, step=1),
+                "longer-step2": _long(4200, step=2),
+                "bf16-cache": {"cache_type_k": "bf16", "cache_type_v": "bf16", "?indexer_top": 32},
+            },
+        },
+        {"parity": ["cpu"]},
+        spare=("longer-step2", "long", "long-step1"),
+    ),
+    Family(
+        "cache",
+        "A type of cache",
+        {
+            "type": {
+                **{
+                    name: {"cache_type_k": name, "cache_type_v": name}
+                    for name in CACHE_TYPES
+                    if name != "f16"
+                },
+                "q8_0-q4_0": {"cache_type_k": "q8_0", "cache_type_v": "q4_0"},
+                "q8_0-nofa": {"cache_type_k": "q8_0", "flash_attn": "off"},
+                "q5_1-nofa": {"cache_type_k": "q5_1", "flash_attn": "off"},
+                "bf16-nofa": {"cache_type_k": "bf16", "cache_type_v": "bf16", "flash_attn": "off"},
+            },
+            "size": _values("?head_size", [64, 128, 256], "head"),
+            "step": _steps("step1 ramp"),
+        },
+        {"model": "qwen3", "?hidden": 64, "parity": ["cpu", "whole-chunk"]},
+    ),
+    Family(
+        "routing",
+        "A way to choose experts",
+        {
+            "experts": {
+                f"of{n}": {"?experts": n, "?used": used}
+                for n, used in ((8, 2), (16, 4), (48, 6), (64, 10), (128, 8), (256, 8))
+            },
+            "gating": _values("?gating", ["softmax", "sigmoid", "sqrt-softplus"]),
+            "bias": {"biased": {"?selection_bias": True}, "unbiased": {"?selection_bias": False}},
+            "groups": {"grouped": {"?groups": 2, "?groups_used": 1}, "flat": {}},
+            "weights": {"normalized": {"?normalized": True}, "raw": {}},
+            "step": _steps("step1 ramp whole"),
+        },
+        {"model": "deepseek2", "?heads": 2, "?expert_hidden": 32, "?hidden": 64, "parity": ["cpu", "fusion"]},
+        crossed=("gating bias",),
+    ),
+    Family(
+        "state",
+        "A size of recurrent state",
+        {
+            "model": {
+                **{
+                    f"mamba2-{n}": {"model": "mamba2", "?state": n, "?state_groups": g}
+                    for n, g in ((64, 1), (96, 4), (256, 2))
+                },
+                **{f"delta-{n}": {"model": "qwen3.5", "?state": n} for n in (32, 64)},
+                "delta-wide": {"model": "qwen3.5", "?state_heads": 32, "?state_groups": 16},
+                "rwkv6-128": {"model": "rwkv6", "?head_size": 128},
+                "rwkv7-128": {"model": "rwkv7", "?head_size": 128},
+            },
+            "way": {"ramp": {"step": 9, "ramp": True}, "long": _long(330)},
+        },
+        {"parity": ["cpu", "whole-chunk"]},
+    ),
+    Family(
+        "server",
+        "What a server does to the cache",
+        {
+            "op": _values("cache_op", ["shift", "rewind", "copy", "restore", "mixed"]),
+            "model": _models("llama3 gemma3 gpt-oss phi2 deepseek3 qwen3.5 nemotron-h lfm2 rwkv7 deepseek4"),
+            "cache": {"apart": {}, "unified": {"kv_unified": True}},
+            "type": {**_FLASH, "q8_0": {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}},
+            "sequence": _values("cache_sequence", [0, 1], "seq"),
+        },
+        _sequences(2, step=3, parity=["cpu", "plain"]),
+        crossed=("op cache", "op type", "op sequence"),
+    ),
+    # A shift turns the keys again, by code of its own for each kind of RoPE.
+    Family(
+        "shift",
+        "A context shift",
+        {"model": _models("llama3 qwen3 gemma3 gemma4 gpt-oss phi3 glm4 deepseek3 llama4")},
+        {"cache_op": "shift", "parity": ["cpu", "plain"]},
+    ),
+    Family(
+        "rope",
+        "RoPE scaling",
+        {
+            "model": _models("llama qwen3 qwen2-vl"),
+            "scaling": {
+                "linear": {"rope_scaling": "linear", "rope_scale": 4.0},
+                "yarn": {"rope_scaling": "yarn", "rope_scale": 4.0, "yarn_orig_ctx": 256},
+                "base": {"rope_freq_base": 100.0},
+            },
+        },
+        {"step": 9, "ramp": True, "parity": ["cpu"]},
+    ),
+    Family(
+        "outliers",
+        "Activations whose squares and sums overflow half precision",
+        {
+            "model": _models("llama gemma3 qwen3-moe"),
+            "type": _values("quantize", ["F16", "Q8_0", "Q4_K_M", "Q5_1"]),
+            "step": _steps("ramp whole"),
+        },
+        {"?magnitude": 300, "parity": ["cpu"]},
+    ),
+    Family(
+        "overflow",
+        "Matmuls whose results are beyond half precision, which the engine asks to add up in a wider type",
+        {"type": _values("quantize", ["F16", "Q4_0"])},
+        {
+            "model": "glm4",
+            "?magnitude": 300,
+            "?output_gain": 200.0,
+            "requires": "gpu",
+            "parity": ["whole-chunk"],
+            "step": 24,
+        },
+    ),
+    Family(
+        "vocabulary",
+        "A large vocabulary",
+        {"type": _values("quantize", ["F16", "Q8_0"]), "step": _steps("ramp")},
+        {"?vocabulary": 151_937, "?width": 64, "?layers": 1, "parity": ["cpu"]},
+        spare=("f16",),
+    ),
+    Family(
+        "extras",
+        "What is added to a matmul",
+        {
+            "extra": {
+                "lora": {"lora": "generated"},
+                "lora-experts": {"model": "qwen3-moe", "?experts": 8, "lora": "generated"},
+                "biases": {"?biases": True},
+                "scales": {"?scales": True},
+            },
+            "type": _values("quantize", ["F16", "Q4_0", "NVFP4"]),
+            "step": _steps("step1 whole"),
+        },
+        {"parity": ["cpu", "fusion"]},
+    ),
+    Family(
+        "placed",
+        "Tensors that are kept apart from their layer",
+        {
+            "place": {
+                "host-experts": {"model": "qwen3-moe", "?experts": 8, "cpu_moe": True},
+                "host-gate": {"override_tensor": "ffn_gate=CPU"},
+                "gpu-embedding": {"override_tensor": "token_embd=GPU"},
+                "half-hybrid": {"model": "qwen3.5", "?layers": 4, "gpu_layers": 3},
+            },
+            "type": _values("quantize", ["F16", "Q4_0", "Q4_K_M"]),
+            "step": _steps("step1 whole"),
+        },
+        {"requires": "gpu", "parity": ["cpu"]},
+        crossed=("place step",),
+    ),
+)

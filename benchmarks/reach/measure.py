@@ -1,0 +1,77 @@
+"""Runs each candidate once, and notes the ops and the code that it reaches."""
+
+import gzip
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from benchmarks.reach import tracing
+from pplreg.commands.options import Options
+from pplreg.commands.workspace import Workspace
+from pplreg.core.case import Case
+from pplreg.core.errors import PplregError
+from pplreg.engine.machine import usable_cpus
+
+
+class Reach(BaseModel):
+    ops: list[str] = []
+    code: list[str] = []  # basic blocks on the CPU, and kernels on CUDA
+    work: int = 0
+    problem: str | None = None
+
+
+class Measured(BaseModel):
+    backend: str
+    cases: dict[str, Reach]
+    families: dict[str, str] = {}  # of each CUDA kernel
+
+    def save(self, path: Path) -> None:
+        path.write_bytes(gzip.compress(self.model_dump_json().encode(), 6))
+
+    @staticmethod
+    def load(path: Path) -> "Measured":
+        return Measured.model_validate_json(gzip.decompress(path.read_bytes()))
+
+
+def _measure_some(options: Options, cases: Sequence[Case]) -> dict[str, Reach]:
+    reached = {}
+    with Workspace(options) as workspace, tempfile.NamedTemporaryFile() as file:
+        engine, worker = workspace.engines.tested, None
+        tracer = tracing.Tracer(engine.backend, Path(file.name))
+        for case in filter(workspace.can_run, cases):
+            if not (worker and worker.alive):
+                worker = engine.worker(engine.backend == "cpu", tuple(tracer.variables.items()))
+            try:
+                prepared = workspace.prepare(case)
+                tracer.clear()
+                run = worker.run(replace(prepared.request(), census=True))
+            except PplregError as error:
+                reached[case.id] = Reach(problem=" ".join((str(error), *getattr(error, "log", ())[-2:])))
+                continue
+            ops = sorted({op.partition("(")[0] for op in run.info.ops.get(engine.backend, [])})
+            problem = "its logits are not finite" if run.trace.first_nonfinite() else None
+            reached[case.id] = Reach(
+                ops=ops, code=tracer.seen(), work=prepared.work(case.settings), problem=problem
+            )
+    return reached
+
+
+def measure(options: Options, cases: Sequence[Case]) -> Measured:
+    count = min(usable_cpus(), options.jobs or 8)
+    with ProcessPoolExecutor(count) as processes:
+        parts = processes.map(partial(_measure_some, options), [cases[at::count] for at in range(count)])
+        reached = {name: reach for part in parts for name, reach in part.items()}
+    with Workspace(options) as workspace:
+        engine = workspace.engines.tested
+        if engine.backend == "cpu":
+            return Measured(backend="cpu", cases=reached)
+        own = tracing.library_kernels(engine.build)
+    for reach in reached.values():
+        reach.code = [kernel for kernel in reach.code if kernel in own]
+    launched = {kernel for reach in reached.values() for kernel in reach.code}
+    return Measured(backend=engine.backend, cases=reached, families=tracing.families(launched))

@@ -1,0 +1,95 @@
+"""Chooses the suites from the candidates: first what must be covered, then whatever adds most for its cost."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from benchmarks.reach.candidates import DEFAULTS, Candidate
+from benchmarks.reach.families import Keys
+from benchmarks.reach.measure import Measured
+
+# A cost of 1 is that of opening a context. The budgets keep `default` quick, and the baselines under 2 MB.
+_WORK_OF_A_CONTEXT = 4e8
+_DEAREST_IN_DEFAULT = 40
+_DEFAULT_COST, _MOST_CASES = 800, 385
+# What one of each is worth, beside a basic block of a CPU kernel.
+_KERNEL, _PAIR = 15, 5
+_HEADER = "# Written by `nox -s reach -- pick`, from benchmarks/reach/families.py and measured coverage.\nformat = 1\n"
+
+
+@dataclass(frozen=True)
+class _Offer:
+    candidate: Candidate
+    cost: float
+    needed: frozenset[str]  # kinds of op, kernel families, and what its family demands
+    blocks: frozenset[str]
+    kernels: frozenset[str]
+
+
+def _offer(candidate: Candidate, measured: Sequence[Measured]) -> _Offer | None:
+    reaches = {each.backend: each.cases[candidate.id] for each in measured if candidate.id in each.cases}
+    if not reaches or any(reach.problem for reach in reaches.values()):
+        return None
+    needed, kernels = set(candidate.demanded), set()
+    for each in (each for each in measured if each.backend in reaches):
+        reach = reaches[each.backend]
+        needed |= {f"{each.backend} {op}" for op in reach.ops}
+        if each.families:
+            needed |= {each.families[kernel] for kernel in reach.code}
+            kernels |= set(reach.code)
+    cost = 1 + max(reach.work for reach in reaches.values()) / _WORK_OF_A_CONTEXT
+    blocks = reaches["cpu"].code if "cpu" in reaches else ()
+    return _Offer(candidate, cost, frozenset(needed), frozenset(blocks), frozenset(kernels))
+
+
+class _Picker:
+    def __init__(self) -> None:
+        self.taken: list[_Offer] = []
+        self._seen: set[str] = set()
+
+    def _adds(self, offer: _Offer) -> float:
+        blocks, kernels, pairs = (
+            len(part - self._seen) for part in (offer.blocks, offer.kernels, offer.candidate.pairs)
+        )
+        return (blocks + _KERNEL * kernels + _PAIR * pairs) / offer.cost
+
+    def _take(self, offer: _Offer) -> None:
+        self.taken.append(offer)
+        self._seen |= offer.needed | offer.blocks | offer.kernels | offer.candidate.pairs
+
+    def cover(self, offers: Sequence[_Offer]) -> None:
+        while useful := {
+            at: count for at, offer in enumerate(offers) if (count := len(offer.needed - self._seen))
+        }:
+            most = max(useful.values())
+            self._take(max((offers[at] for at, count in useful.items() if count == most), key=self._adds))
+
+    def fill(self, offers: Sequence[_Offer], has_room: Callable[[], bool]) -> None:
+        while has_room() and self._adds(best := max(offers, key=self._adds)):
+            self._take(best)
+
+
+def pick(candidates: Sequence[Candidate], measured: Sequence[Measured]) -> dict[str, list[Candidate]]:
+    offers = [offer for candidate in candidates if (offer := _offer(candidate, measured))]
+    cheap = [offer for offer in offers if offer.cost <= _DEAREST_IN_DEFAULT]
+    picker = _Picker()
+    picker.cover(cheap)
+    picker.fill(cheap, lambda: sum(offer.cost for offer in picker.taken) < _DEFAULT_COST)
+    default = {offer.candidate.id for offer in picker.taken}
+    picker.cover(offers)
+    picker.fill(offers, lambda: len(picker.taken) < _MOST_CASES)
+    full = {offer.candidate.id for offer in picker.taken} - default
+    return {
+        name: [each for each in candidates if each.id in ids]
+        for name, ids in (("default", default), ("full", full))
+    }
+
+
+def _table(title: str, keys: Keys) -> str:
+    return f"\n{title}\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+
+
+def suite_text(chosen: Iterable[Candidate]) -> str:
+    return (
+        _HEADER + _table("[defaults]", DEFAULTS) + "".join(_table("[[case]]", each.keys) for each in chosen)
+    )

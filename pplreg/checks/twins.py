@@ -1,0 +1,114 @@
+"""The other ways to compute a case. Each gives None where the case has no such twin."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+from pplreg.checks.trial import Trial
+from pplreg.core.case import TwinKind
+from pplreg.core.findings import Twin
+from pplreg.core.runs import RunRequest
+
+Way = tuple[str, str, RunRequest] | None  # what to call the case, what to call the twin, and its run
+
+_FUSION_SWITCHES = {
+    "cpu": "GGML_CPU_DISABLE_FUSION",
+    "cuda": "GGML_CUDA_DISABLE_FUSION",
+    "rocm": "GGML_CUDA_DISABLE_FUSION",
+    "metal": "GGML_METAL_FUSION_DISABLE",
+    "vulkan": "GGML_VK_DISABLE_FUSION",
+    "opencl": "GGML_OPENCL_DISABLE_FUSION",
+}
+_GRAPH_SWITCHES = {"cuda": "GGML_CUDA_DISABLE_GRAPHS", "rocm": "GGML_CUDA_DISABLE_GRAPHS"}
+_OTHER_ATTENTION_WITHOUT_FLASH = ("minimax-m3",)  # it then attends to every token, not to chosen blocks
+_MANY_THREADS = 5  # on every machine, and few shapes divide by it
+_MOST_WORK_FOR_ONE_THREAD = 1e11  # about seven seconds
+
+
+def _on_cpu(trial: Trial) -> Way:
+    backend = trial.prepared.engine.backend
+    return None if backend == "cpu" else (backend, "the CPU", trial.prepared.request(backend="cpu"))
+
+
+def _whole_chunk(trial: Trial) -> Way:
+    settings = trial.prepared.case.settings
+    if not (settings.step or settings.stepwise):
+        return None
+    size = settings.scored_at_once
+    side = (
+        "token by token" if size == 1 else f"decoding in batches of {'1 to ' if settings.ramp else ''}{size}"
+    )
+    return side, "the whole chunk at once", trial.prepared.request(settings.whole_chunk())
+
+
+def _flash_attention(trial: Trial) -> Way:
+    settings, is_on = trial.prepared.case.settings, trial.run.info.flash_attn
+    by_design = trial.prepared.model.facts.architecture in _OTHER_ATTENTION_WITHOUT_FLASH
+    if is_on is None or settings.quantized_cache or by_design:
+        return None
+    flipped = replace(settings, flash_attn="off" if is_on else "on")
+    own = f"flash attention {'on' if is_on else 'off'}"
+    return own, f"flash attention {flipped.flash_attn}", trial.prepared.request(flipped)
+
+
+def _plain(trial: Trial) -> Way:
+    settings = trial.prepared.case.settings
+    own = f"the cache operation {settings.cache_op}"
+    return (own, "plain decoding", trial.prepared.request(settings.plain())) if settings.cache_op else None
+
+
+def _alone(trial: Trial) -> Way:
+    settings = trial.prepared.case.settings
+    if (together := len(trial.prepared.batches[0])) < 2:
+        return None
+    alone = replace(settings.plain(), batch_size=settings.ctx_size)
+    return f"{together} sequences in a batch", "each sequence alone", trial.prepared.request(alone)
+
+
+def _repack(trial: Trial) -> Way:
+    if not trial.run.repacked:
+        return None
+    request = trial.prepared.request(replace(trial.prepared.case.settings, repack=False))
+    return "repacking on", "repacking off", request
+
+
+def _switched_off(what: str, switches: Mapping[str, str], trial: Trial) -> Way:
+    engine, request = trial.prepared.engine, trial.prepared.request()
+    name = switches.get(engine.backend)
+    if not name or name in trial.run.info.env or not engine.contents.holds(name):
+        return None
+    job = replace(request.job, env=tuple(sorted((*request.job.env, (name, "1")))))
+    return f"{what} on", f"{what} off ({name}=1)", replace(request, job=job)
+
+
+def _graphs(trial: Trial) -> Way:
+    settings = trial.prepared.case.settings
+    repeats = settings.ctx_size - settings.first_scored > 2 * settings.scored_at_once  # or none is replayed
+    return _switched_off("CUDA graphs", _GRAPH_SWITCHES, trial) if repeats and not settings.ramp else None
+
+
+def _threads(trial: Trial) -> Way:
+    prepared, own = trial.prepared, trial.run.info.threads
+    settings = replace(prepared.case.settings, threads=1 if own > 1 else _MANY_THREADS)
+    if prepared.engine.backend != "cpu" or prepared.work(settings) > _MOST_WORK_FOR_ONE_THREAD:
+        return None
+    sides = [f"{count} threads" if count != 1 else "one thread" for count in (own, settings.threads)]
+    return sides[0], sides[1], prepared.request(settings)
+
+
+_WAYS: Mapping[TwinKind, Callable[[Trial], Way]] = {
+    "cpu": _on_cpu,
+    "whole-chunk": _whole_chunk,
+    "flash-attn": _flash_attention,
+    "plain": _plain,
+    "alone": _alone,
+    "repack": _repack,
+    "fusion": partial(_switched_off, "fusion", _FUSION_SWITCHES),
+    "graphs": _graphs,
+    "threads": _threads,
+}
+
+
+def twin_of(trial: Trial, kind: TwinKind) -> tuple[Twin, RunRequest] | None:
+    way = _WAYS[kind](trial)
+    return (Twin(kind, way[0], way[1]), way[2]) if way else None

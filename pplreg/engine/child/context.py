@@ -1,0 +1,146 @@
+"""A context: the cache and the settings that a loaded model runs with."""
+
+import ctypes as c
+
+import numpy as np
+
+from pplreg.core.errors import PplregError, Unsupported
+from pplreg.core.script import Edit
+from pplreg.core.settings import DRAFT, Settings
+from pplreg.core.trace import Array
+from pplreg.engine.child import log
+from pplreg.engine.child.library import ON_NODE, ContextOptions
+from pplreg.engine.child.model import Model
+from pplreg.engine.child.nodes import Hook
+
+_CONTEXT_PADDING = 256
+_OUT_OF_ROOM = (1, -2)
+
+
+class ComputeFailure(Exception):
+    """The engine reported that a valid batch failed to compute."""
+
+
+class Context:
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        adapter: int | None = None,
+        hook: Hook | None = None,
+        census: bool = False,
+    ) -> None:
+        if not settings.op_offload and model.gpus:
+            model.library.require("op_offload", "op_offload = false")
+        for name in ("kv_unified", "swa_full"):
+            if getattr(settings, name):
+                model.library.require(name, name)
+        self._adapter = adapter
+        self.model, self.settings, self.hook = model, settings, hook
+        self._api = model.library.api
+        self._hook_error: BaseException | None = None
+        self._armed = False
+        self._callback = ON_NODE(self._on_node) if hook else None
+        if census:
+            self._callback = c.cast(self._api.pr_census_on_node, ON_NODE)
+        options = self._options()
+        if min(options.type_k, options.type_v) < 0:
+            raise Unsupported("this engine lacks that cache type. Choose another, or use a newer engine.")
+        start = log.mark()
+        self.handle = self._api.pr_open_context(model.handle, c.byref(options), self._callback)
+        if not self.handle:
+            raise log.refusal(log.since(start))
+        try:
+            self._confirm_sizes(options)
+            self.flash_attn = log.confirm_context(log.since(start), settings)
+            self._warm_up()
+        except BaseException:
+            self.close()
+            raise
+        self._armed = True
+        self._api.pr_census_clear()
+
+    def _options(self) -> ContextOptions:
+        settings = self.settings
+        sequences = settings.sequences + settings.spare_sequences
+        return ContextOptions(
+            n_ctx=settings.ctx_size * sequences,
+            n_batch=settings.call_size,
+            n_ubatch=min(settings.ubatch_size, settings.call_size),
+            sequences=sequences,
+            threads=settings.threads,
+            flash_attn={"on": 1, "off": 0, "auto": -1}[settings.flash_attn],
+            type_k=self._api.pr_tensor_type(settings.cache_type_k.encode()),
+            type_v=self._api.pr_tensor_type(settings.cache_type_v.encode()),
+            kv_offload=settings.kv_offload,
+            op_offload=settings.op_offload,
+            heartbeat=not self.model.gpus,  # on Metal, an abort callback changes how work is queued
+            kv_unified=settings.kv_unified,
+            swa_full=settings.swa_full,
+            rollback=DRAFT if settings.cache_op == "rewind" else 0,
+            yarn_orig_ctx=settings.yarn_orig_ctx or 0,
+            rope_freq_base=settings.rope_freq_base or 0,
+            rope_freq_scale=1 / settings.rope_scale if settings.rope_scale else 0,
+            rope_scaling=settings.rope_scaling and settings.rope_scaling.encode(),
+            adapter=self._adapter,
+        )
+
+    def _confirm_sizes(self, live: ContextOptions) -> None:
+        asked = self._options()
+        # Older engines raise a small batch to 64, and all pad the context of each sequence.
+        padding = {"n_ctx": _CONTEXT_PADDING * asked.sequences, "n_batch": max(0, 64 - asked.n_batch)}
+        for name in ("n_ctx", "n_batch", "n_ubatch", "sequences", "threads"):
+            if not 0 <= getattr(live, name) - getattr(asked, name) <= padding.get(name, 0):
+                raise log.mismatch(name, getattr(asked, name), getattr(live, name))
+
+    def _warm_up(self) -> None:
+        vocabulary = self.model.vocabulary
+        special = [token for token in (vocabulary.bos, vocabulary.eos) if 0 <= token < vocabulary.size]
+        tokens = (special or [0])[: self.settings.call_size]
+        self.decode(
+            np.array([(token, at, 0, at == len(tokens) - 1) for at, token in enumerate(tokens)], np.int32)
+        )
+
+    def _on_node(self, tensor: int, asking: bool, _: int) -> bool:
+        if self.hook is None or not self._armed or self._hook_error:
+            return not asking
+        try:
+            if asking:
+                return self.hook.wants(tensor)
+            self.hook.computed(tensor)
+        except BaseException as error:  # it cannot unwind through C, so `decode` raises it
+            self._hook_error = error
+        return not asking
+
+    def clear(self) -> None:
+        self._api.pr_clear(self.handle)
+
+    def edit(self, edit: Edit) -> None:
+        if not self._api.pr_edit(self.handle, edit.action.encode(), edit.sequence, edit.argument):
+            raise Unsupported(
+                f"the engine cannot {edit.action} this model's cache. Choose another cache_op, or drop it."
+            )
+
+    def decode(self, entries: Array, number: int = 0, wait: bool = True) -> None:
+        """Each entry is a token, its position, its sequence, and whether its logits are wanted."""
+        if self.hook and self._armed:
+            self.hook.begin_call(number)
+        start = log.mark()
+        status = self._api.pr_decode(self.handle, entries.ctypes.data, len(entries), wait)
+        if error := self._hook_error:
+            self._hook_error = None
+            raise error
+        if status in _OUT_OF_ROOM:
+            raise PplregError(
+                f"the engine has no room for this batch: {log.reason(log.since(start))}. Use a smaller one."
+            )
+        if status:
+            raise ComputeFailure(f"decoding failed with status {status}")
+
+    def logits(self) -> int:
+        """The address of the last call's logits, valid until the next call."""
+        address: int = self._api.pr_logits(self.handle)
+        return address
+
+    def close(self) -> None:
+        self._api.pr_close_context(self.handle)

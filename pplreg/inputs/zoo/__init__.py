@@ -1,0 +1,1 @@
+"""Small random models of many architectures, made from tables. They have the same bytes on every machine."""

@@ -1,0 +1,150 @@
+"""From a name such as `qwen3?width=320` to all that fixes a generated model's bytes."""
+
+import math
+import re
+import tomllib
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from pplreg.core.errors import UsageError, suggest
+
+Table = dict[str, Any]
+_FUNCTIONS = {"len": len, "max": max, "sum": sum, "int": int, "sqrt": math.sqrt}
+_MAY_BE_ZERO = ("seed", "yarn", "groups_used")
+_LARGEST = 1 << 24
+_MOST_LAYERS = 256
+
+
+@dataclass(frozen=True)
+class Recipe:
+    about: str
+    architecture: str
+    parameters: Table
+    keys: dict[str, str]  # expressions, as are the tensors
+    layers: tuple[dict[str, str], ...]
+    ends: dict[str, str]
+
+    @property
+    def kinds(self) -> str:
+        return _kinds(self.parameters)
+
+    def _has(self, tensor: str) -> bool:
+        return any(name.startswith(tensor) for layer in self.layers for name in layer)
+
+    @property
+    def reserves_lanes(self) -> bool:
+        """Whether the first lanes of the residual stream are kept for the router."""
+        return self._has("ffn_gate_inp") and self.parameters["steady"]
+
+    @property
+    def has_routes(self) -> bool:
+        """Whether one of those lanes names each token's experts, so that the embedding must stay exact."""
+        return self.reserves_lanes and "expert_feed_forward_length" in self.keys
+
+    @property
+    def heavy_tails(self) -> bool:
+        """Whether rounding can choose another expert, or another token to attend to."""
+        return self._has("indexer") or (self._has("ffn_gate_inp") and not self.parameters["steady"])
+
+
+def evaluate(expression: str, names: Table) -> Any:
+    """Expressions come only from the package's own tables; a user gives plain values."""
+    return eval(expression, {"__builtins__": _FUNCTIONS, **names})
+
+
+@cache
+def _table(name: str) -> Table:
+    return tomllib.loads(Path(__file__).with_name(f"{name}.toml").read_text(encoding="utf-8"))
+
+
+def row_names() -> list[str]:
+    return list(_table("architectures"))
+
+
+def _row(name: str) -> Table:
+    own = _table("architectures")[name]
+    parent = _row(own["like"]) if "like" in own else {}
+    tables = {key: parent.get(key, {}) | own.get(key, {}) for key in ("set", "layers", "keys", "tensors")}
+    return parent | own | tables
+
+
+def _kinds(parameters: Table) -> str:
+    pattern, layers = str(parameters["pattern"]), int(parameters["layers"])
+    return (pattern * layers)[:layers]
+
+
+def _merged(blocks: list[Table], part: str) -> dict[str, str]:
+    return {name: value for block in blocks for name, value in block.get(part, {}).items()}
+
+
+def _blocks(names: str) -> list[Table]:
+    return [_table("blocks")[name] for name in names.split()]
+
+
+def _in_use(row: Table, defaults: Table) -> list[str]:
+    """The parameters that can change this row's model."""
+    blocks = _blocks(" ".join(("ends", row.get("ends", ""), *row["layers"].values())))
+    values = [*_merged([*blocks, row], "keys").values(), *(str(b.get("tensors")) for b in (*blocks, row))]
+    words = {"seed", "adds_bos", "layers", *re.findall(r"\w+", " ".join(values))}
+    words |= {"steady"} if "router" in words else set()
+    for name, default in reversed(defaults.items()):
+        if name in words and isinstance(default, str):
+            words |= set(re.findall(r"\w+", default))
+    return [name for name in defaults if name in words and name != "pattern"]
+
+
+def _override(name: str, text: str, default: object) -> object:
+    try:
+        value = TypeAdapter(type(default)).validate_python(text)
+    except ValidationError as error:
+        raise UsageError(f"{name} is {text!r}, but must be a value like {str(default).lower()}") from error
+    most = _MOST_LAYERS if name == "layers" else _LARGEST
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        zero = name in _MAY_BE_ZERO
+        if not (0 < value <= most or (zero and value == 0)):
+            raise UsageError(f"{name} is {text}, but must be {'from' if zero else 'over'} 0, up to {most}")
+    return value
+
+
+def _parameters(name: str, row: Table, query: str) -> Table:
+    defaults = _table("parameters") | row["set"]
+    given = {key: text for key, _, text in (pair.partition("=") for pair in query.split("&") if pair)}
+    if unknown := [key for key in given if key not in _in_use(row, defaults)]:
+        raise UsageError(
+            f"{name} has no parameter {unknown[0]!r}; {suggest(unknown[0], _in_use(row, defaults))}"
+        )
+    values: Table = {}
+    for key, default in defaults.items():
+        value = evaluate(default[1:].strip(), values) if str(default).startswith("=") else default
+        values[key] = _override(key, given[key], value) if key in given else value
+    return values
+
+
+@cache
+def recipe_of(address: str) -> Recipe:
+    name, _, query = address.partition("?")
+    if name not in row_names():
+        raise UsageError(f"there is no generated model {name!r}; {suggest(name, row_names())}")
+    row = _row(name)
+    parameters = _parameters(name, row, query)
+    by_letter = {letter: _blocks(names) for letters, names in row["layers"].items() for letter in letters}
+    ends = [*_blocks(f"ends {row.get('ends', '')}"), row]
+    everything = [*(block for letter in parameters["pattern"] for block in by_letter[letter]), *ends]
+    for need in (need for block in everything for need in block.get("needs", ())):
+        if not evaluate(need, parameters):
+            found = (
+                f"{word} is {parameters[word]}" for word in re.findall(r"\w+", need) if word in parameters
+            )
+            raise UsageError(f"{name} needs {need}, but {', '.join(dict.fromkeys(found))}. Change one.")
+    return Recipe(
+        row["about"],
+        row["architecture"],
+        parameters,
+        _merged(everything, "keys"),
+        tuple(_merged(by_letter[kind], "tensors") for kind in _kinds(parameters)),
+        _merged(ends, "tensors"),
+    )

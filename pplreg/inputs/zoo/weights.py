@@ -1,0 +1,116 @@
+"""The functions by which the tables draw tensors. They use exact arithmetic alone, and no libm."""
+
+import math
+
+import numpy as np
+
+from pplreg.core.errors import PplregError
+from pplreg.core.trace import Array
+
+# A mixture's router reads only these first lanes of the residual stream, which no layer writes. Rounding then
+# never picks another expert, so the noise floor is as low as a dense model's. They fill a quantization block.
+LANES = 32
+_LANE_SIZE = 4
+_MOST_WEIGHTS = 1 << 30  # in one tensor
+
+
+def _banned(experts: int) -> Array:
+    return np.asarray(np.arange(experts) % 4 == 1)
+
+
+class Weights:
+    def __init__(self, seed: int, reserves_lanes: bool = False) -> None:
+        self._random = np.random.RandomState(seed)  # its integers are the same in every numpy
+        self._lanes = LANES if reserves_lanes else 0
+
+    def noise(self, *shape: int, size: float = 1.0) -> Array:
+        """Bell-shaped, with a standard deviation of about `size`."""
+        if math.prod(shape) > _MOST_WEIGHTS:
+            raise PplregError(f"a generated tensor of {shape} is too large. Lower the model's parameters.")
+        draws = self._random.randint(-4096, 4097, (3, *shape), dtype=np.int16)
+        return np.asarray(draws.sum(axis=0, dtype=np.float32) * np.float32(size / 4096))
+
+    def matrix(self, *shape: int, gain: float = 1.0) -> Array:
+        return self.noise(*shape, size=gain / math.sqrt(shape[-1]))
+
+    def norm(self, *shape: int) -> Array:
+        return 1 + self.noise(*shape, size=0.1)
+
+    def bias(self, *shape: int) -> Array:
+        return self.noise(*shape, size=0.25)
+
+    def decay(self, *shape: int) -> Array:
+        return -0.1 - np.abs(self.noise(*shape, size=0.5))
+
+    def ramp(self, count: int, first: float, last: float) -> Array:
+        return (first + (last - first) * np.arange(count) / count).astype(np.float32)
+
+    def unit_scores(self, norm: Array) -> Array:
+        """The norm of a query, where attention has no scale of its own."""
+        return norm * np.float32(1.5 / math.sqrt(norm.size))
+
+    def spiked(self, matrix: Array, magnitude: float) -> Array:
+        """Large activations, with a few channels far above the rest, as in real models."""
+        if magnitude > 1:
+            matrix[5::61] *= 4
+        return matrix * np.float32(magnitude)
+
+    def writer(self, tensor: Array, axis: int = -2) -> Array:
+        """Of a tensor that writes to the residual stream."""
+        np.moveaxis(tensor, axis, 0)[: self._lanes] = 0
+        return tensor
+
+    def unscaled_lanes(self, norm: Array) -> Array:
+        norm[: self._lanes] = 1
+        return norm
+
+    def embedding(self, vocabulary: int, width: int, size: float) -> Array:
+        """In a mixture, each token sets the one lane that names its route."""
+        table = self.writer(self.noise(vocabulary, width, size=size), axis=-1)
+        if self._lanes:
+            table[np.arange(vocabulary), np.arange(vocabulary) % LANES] = _LANE_SIZE * size
+        return table
+
+    def _route(self, experts: int, used: int, groups: int, groups_used: int, biased: bool) -> list[int]:
+        """The experts by falling score. The choice follows their order alone, so no norm's scale moves it."""
+        order = self._random.permutation(experts).tolist()
+        allowed = [expert for expert in order if not (biased and _banned(experts)[expert])]
+        # A router that forgets its bias takes this one, and one that forgets its groups takes an outsider.
+        ranked = [expert for expert in order if expert not in allowed][:1]
+        if groups > 1:
+            size, chosen = experts // groups, self._random.permutation(groups)[:groups_used].tolist()
+            for group in chosen:
+                ranked += [expert for expert in allowed if expert // size == group][:2]
+            ranked += [expert for expert in allowed if expert // size not in chosen][:1]
+            ranked += [expert for expert in allowed if expert // size in chosen]
+        return list(dict.fromkeys([*ranked, *allowed, *order]))
+
+    def router(
+        self, experts: int, width: int, used: int, groups: int, groups_used: int, biased: bool
+    ) -> Array:
+        if not self._lanes:
+            return self.matrix(experts, width)
+        rank = np.arange(experts)
+        scores = (2 - 3 * np.minimum(rank, used + 3) / (used + 3) - rank / experts) / _LANE_SIZE
+        table = np.zeros((experts, width), np.float32)
+        for lane in range(LANES):
+            table[self._route(experts, used, groups, groups_used, biased), lane] = scores
+        return table
+
+    def bans(self, experts: int) -> Array:
+        """A selection bias that rules every fourth expert out."""
+        return np.where(_banned(experts), -16, 0.25).astype(np.float32)
+
+    def choices(self, vocabulary: int, experts: int, used: int) -> Array:
+        return np.array([self._random.permutation(experts)[:used] for _ in range(vocabulary)], np.int32)
+
+    def ranking_router(self, experts: int, width: int) -> Array:
+        table = np.zeros((experts, width), np.float32)
+        table[np.arange(experts), self._random.permutation(experts)] = 1
+        return table
+
+    def ranked_embedding(self, vocabulary: int, width: int, experts: int) -> Array:
+        table = self.writer(self.noise(vocabulary, width), axis=-1)
+        for row in table:
+            row[:experts] = (self._random.permutation(experts) - experts / 2) / 2
+        return table
