@@ -80,9 +80,9 @@ def cli(capsys, tmp_path, monkeypatch):
     def run(command, *arguments, fault=None):
         words, output = [command, *map(str, arguments)], tmp_path / "last.json"
         output.unlink(missing_ok=True)
-        if command not in ("report", "init") and "--backend" not in words:
+        if command not in ("report", "init", "list") and "--backend" not in words:
             words += ["--backend", "cpu"]
-        if command not in ("doctor", "init") and "--json" not in words:
+        if command not in ("doctor", "init", "list") and "--json" not in words:
             words += ["--json", str(output)]
         with monkeypatch.context() as patch:
             if fault:

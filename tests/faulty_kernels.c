@@ -31,6 +31,10 @@ static float uniform(void) {
 void ggml_compute_forward_rope(const void *params, struct ggml_tensor *node) {
     ((void (*)(const void *, struct ggml_tensor *))kernel(__func__))(params, node);
     if (on("rounding")) scale(node, 0, ggml_nelements(node), 1 + 0x1p-23f);
+    if (on("many-rows") && node->ne[2] > 64) scale(node, 0, ggml_nelements(node), 1.2f);
+    int thread = ((int *)params)[0], threads = ((int *)params)[1];
+    int64_t size = ggml_nelements(node);  // the last row is the last thread's own
+    if (on("last-thread") && thread && thread == threads - 1) scale(node, size - size / threads / 2, size, 1.5f);
     int position = *(int *)node->src[1]->data;
     if (on("late-decode") && node->ne[2] == 1 && position >= 48) scale(node, 0, ggml_nelements(node), 1.2f);
 }
@@ -86,4 +90,32 @@ int32_t llama_tokenize(const struct llama_vocab *vocab, const char *text, int32_
 struct llama_context *llama_init_from_model(struct llama_model *model, struct llama_context_params params) {
     if (on("no-context") && params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED) return NULL;
     return ((__typeof__(llama_init_from_model) *)api(__func__))(model, params);
+}
+
+// Each cache operation goes wrong where it acts on sequence 1.
+static bool spoils(llama_seq_id sequence) { return on("second-sequence") && sequence == 1; }
+
+static void forget_start(llama_memory_t memory, llama_seq_id sequence) {
+    ((__typeof__(llama_memory_seq_rm) *)api("llama_memory_seq_rm"))(memory, sequence, 0, 4);
+}
+
+void llama_memory_seq_add(llama_memory_t memory, llama_seq_id sequence, llama_pos start, llama_pos stop, llama_pos by) {
+    ((__typeof__(llama_memory_seq_add) *)api(__func__))(memory, sequence, start, stop, by);
+    if (spoils(sequence)) forget_start(memory, sequence);
+}
+
+bool llama_memory_seq_rm(llama_memory_t memory, llama_seq_id sequence, llama_pos start, llama_pos stop) {
+    if (spoils(sequence)) forget_start(memory, sequence);
+    return ((__typeof__(llama_memory_seq_rm) *)api(__func__))(memory, sequence, start, stop);
+}
+
+void llama_memory_seq_cp(llama_memory_t memory, llama_seq_id source, llama_seq_id target, llama_pos start, llama_pos stop) {
+    ((__typeof__(llama_memory_seq_cp) *)api(__func__))(memory, source, target, start, stop);
+    if (spoils(target)) forget_start(memory, target);
+}
+
+size_t llama_state_seq_set_data(struct llama_context *context, const uint8_t *state, size_t size, llama_seq_id target) {
+    size = ((__typeof__(llama_state_seq_set_data) *)api(__func__))(context, state, size, target);
+    if (spoils(target)) forget_start(((__typeof__(llama_get_memory) *)api("llama_get_memory"))(context), target);
+    return size;
 }

@@ -66,6 +66,9 @@ TABLE = [
     ("NO_BASELINE_HERE TWIN_AGREES", "", "equivalent", True, False),
     ("NO_BASELINE_HERE", "", "skipped", True, False),
     ("NO_BASELINE_HERE TWIN_AGREES", "exact", "incomparable", True, False),
+    ("NO_BASELINE_YET TWIN_AGREES", "strict", "equivalent", True, False),
+    ("NO_BASELINE_YET TWIN_AGREES", "exact", "skipped", True, False),
+    ("NO_BASELINE_YET DISAGREEMENT/fusion", "exact", "inconsistent", False, False),
     # `refresh` is told what stops it.
     ("BEYOND_TOLERANCE", "recording", "regressed", True, False),
     ("BEYOND_TOLERANCE DISAGREEMENT/cpu", "recording", "inconsistent", False, False),

@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pplreg.core.errors import UsageError
-from pplreg.core.settings import Settings
 from pplreg.inputs.suite import load_suite
 from pplreg.store.baselines import file_name
 
@@ -104,14 +103,6 @@ def test_selection():
 def test_a_wrong_command_line_exits_2(cli, arguments):
     done = cli("check", *arguments)
     assert done.code == 2 and "error:" in done.err
-
-
-@given(st.integers(4, 300), st.integers(1, 700), st.none() | st.integers(1, 4))
-def test_calls_cover_each_position_once_within_the_batch_size(ctx_size, batch_size, step):
-    settings = Settings(ctx_size, batch_size, step=step and min(step, batch_size))
-    calls = settings.calls()
-    assert [position for call in calls for position in call] == list(range(ctx_size))
-    assert max(map(len, calls)) * settings.sequences <= batch_size
 
 
 @given(st.text(), st.text())

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from urllib.parse import urlencode
 
-from benchmarks.reach.families import FAMILIES, Family, Keys
+from benchmarks.reach.families import APART, FAMILIES, Family, Keys
 from pplreg.core.case import FIXED, Case
 from pplreg.inputs.suite import make_case
 from pplreg.inputs.zoo.recipe import recipe_of
@@ -46,7 +46,11 @@ def _pairs(choice: Choice) -> set[Choice]:
 
 def _covering(family: Family) -> Iterator[Choice]:
     axes = ([(axis, label) for label in values] for axis, values in family.axes.items())
-    choices = {choice: _pairs(choice) for choice in itertools.product(*axes)}
+    choices = {
+        choice: _pairs(choice)
+        for choice in itertools.product(*axes)
+        if not any(labels <= {label for _, label in choice} for labels in APART)
+    }
     left = set().union(*choices.values())
     while left:
         yield (best := max(choices, key=lambda choice: len(choices[choice] & left)))

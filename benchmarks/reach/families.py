@@ -62,10 +62,51 @@ _ODD_ROWS = {
 }
 _COMMON_TYPES = _values("quantize", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_K_M", "Q6_K", "IQ4_XS", "MXFP4_MOE"])
 _FLASH = {"fa": {}, "nofa": {"flash_attn": "off"}}
+_SINKS = {"gpt-oss": {"model": "gpt-oss", "?yarn": 0}}  # with YaRN, its shift is a known failure
 _RELEASED = ("tiny", "head128", "moe", "vocab150k")
 _EVERY_MODEL = _models(" ".join(name for name in row_names() if name not in _RELEASED))
 
+# Labels that do not go together: the engine refuses them, or they meet one of the known failures below.
+APART = (
+    {"phi2", "q8_0"},
+    {"rewind", "rwkv7"},
+    {"shift", "deepseek4"},
+    {"shift", "qwen3.5"},
+    {"shift", "deepseek3", "q8_0"},
+    {"qrwkv6", "sequences"},
+)
+_KNOWN = {
+    "repack-one-latent-head": {
+        "model": "deepseek2",
+        "?heads": 1,
+        "quantize": "Q4_0",
+        "parity": ["cpu", "repack"],
+        "known": "the repacked matmul takes four rows of activations as adjacent",
+        "known_platforms": ["cpu-*"],
+    },
+    "shift-yarn": {
+        "model": "gpt-oss",
+        "cache_op": "shift",
+        "parity": ["plain"],
+        "known": "a shift scales the keys by RoPE's attention factor a second time",
+    },
+    "shift-latent-q8_0": {
+        "model": "deepseek2",
+        "cache_op": "shift",
+        "cache_type_k": "q8_0",
+        "cache_type_v": "q8_0",
+        "parity": ["plain"],
+        "known": "a shift undoes a Hadamard rotation that quantized latent keys never got",
+    },
+    "qrwkv6-sequences": {
+        "model": "qrwkv6",
+        **_sequences(3, step=2, parity=["alone"]),
+        "known": "the token shift of several sequences is stored as if its rows were adjacent",
+    },
+}
+
 FAMILIES = (
+    Family("known", "A fault of the pinned engine", {"fault": _KNOWN}),
     Family(
         "",
         "{about}",
@@ -268,7 +309,7 @@ FAMILIES = (
         "What a server does to the cache",
         {
             "op": _values("cache_op", ["shift", "rewind", "copy", "restore", "mixed"]),
-            "model": _models("llama3 gemma3 gpt-oss phi2 deepseek3 qwen3.5 nemotron-h lfm2 rwkv7 deepseek4"),
+            "model": _models("llama3 gemma3 phi2 deepseek3 qwen3.5 nemotron-h lfm2 rwkv7 deepseek4") | _SINKS,
             "cache": {"apart": {}, "unified": {"kv_unified": True}},
             "type": {**_FLASH, "q8_0": {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}},
             "sequence": _values("cache_sequence", [0, 1], "seq"),
@@ -280,7 +321,7 @@ FAMILIES = (
     Family(
         "shift",
         "A context shift",
-        {"model": _models("llama3 qwen3 gemma3 gemma4 gpt-oss phi3 glm4 deepseek3 llama4")},
+        {"model": _models("llama3 qwen3 gemma3 gemma4 phi2 glm4 deepseek3 llama4") | _SINKS},
         {"cache_op": "shift", "parity": ["cpu", "plain"]},
     ),
     Family(

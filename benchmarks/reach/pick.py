@@ -1,4 +1,4 @@
-"""Chooses the suites from the candidates: first what must be covered, then whatever adds most for its cost."""
+"""Chooses among the candidates: first what must be covered, then whatever adds most for its cost."""
 
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +14,9 @@ _DEAREST_IN_DEFAULT = 40
 _DEFAULT_COST, _MOST_CASES = 800, 385
 # What one of each is worth, beside a basic block of a CPU kernel.
 _KERNEL, _PAIR = 15, 5
-_HEADER = "# Written by `nox -s reach -- pick`, from benchmarks/reach/families.py and measured coverage.\nformat = 1\n"
+_HEADER = (
+    "# Written by `nox -s reach -- pick`, from the coverage of benchmarks/reach/families.py.\nformat = 1\n"
+)
 
 
 @dataclass(frozen=True)

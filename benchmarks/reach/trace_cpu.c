@@ -5,16 +5,16 @@
 #include <sys/mman.h>
 
 #define MARKS (1 << 21)
-#define PLAIN __attribute__((no_sanitize_coverage, visibility("hidden")))
 
 extern char __ehdr_start __attribute__((visibility("hidden")));
 static char unseen[MARKS], *marks = unseen;
 
-PLAIN __attribute__((constructor)) void open_marks(void) {
+__attribute__((no_sanitize_coverage, constructor)) static void open_marks(void) {
     const char *path = getenv("REACH_TRACE");
     if (path) marks = mmap(NULL, MARKS, PROT_WRITE, MAP_SHARED, open(path, O_RDWR), 0);
 }
 
-PLAIN void __sanitizer_cov_trace_pc(void) {
-    marks[((char *)__builtin_return_address(0) - &__ehdr_start) / 4 % MARKS] = 1;
+__attribute__((no_sanitize_coverage, visibility("hidden"))) void __sanitizer_cov_trace_pc(void) {
+    size_t block = (size_t)((char *)__builtin_return_address(0) - &__ehdr_start) / 4;
+    if (block < MARKS) marks[block] = 1;  // after a tail call, the address may be another library's
 }

@@ -1,5 +1,6 @@
 """Sees what an engine runs: the basic blocks of its CPU kernels, or the CUDA kernels that it launches."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -42,7 +43,7 @@ def traced_cpu_engine() -> Path:
 
 def _cuda_tracer() -> Path:
     source = Path(__file__).with_name("trace_cuda.c")
-    toolkit = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1]
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
     homes = (toolkit, toolkit / "extras/CUPTI")
     flags = [
         flag
