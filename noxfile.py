@@ -155,7 +155,7 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def faults(session: nox.Session) -> None:
-    """Plant faults and harmless changes in the CPU kernels, and score the gate on them."""
+    """Plant faults, real bugs and harmless changes in llama.cpp, and score the gate on them."""
     install(session, "build")
     session.run("python", "-m", "benchmarks.faults", *session.posargs)
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 import pplreg
+from pplreg.core.case import FIXED
 from pplreg.core.records import Identity
 from pplreg.inputs.suite import load_suite
-from pplreg.store.baselines import SIZE_BUDGET, BaselineStore
+from pplreg.store.baselines import BaselineStore, size_budget
 from pplreg.store.files import shipped
 
 SAMPLES = Path(__file__).with_name("formats")
@@ -89,12 +90,16 @@ def test_shipped_baselines_cover_the_full_suite_within_their_budget(folder):
     store, platform = BaselineStore(shipped("baselines")), folder.parent.name
     runnable = {None} if platform.startswith("cpu") else {None, "gpu", platform.partition("-")[0]}
     cases = [case for case in load_suite("full").cases if case.requires in runnable]
+    packed = folder.name == FIXED
+    cases = [case for case in cases if (case.corpus == FIXED) == packed]
+    loaded = {case.id: store.load(platform, folder.name, case.id) for case in cases}
     for case in cases:
-        assert store.load(platform, folder.name, case.id).identity.settings == Identity.settings_of(
-            case.settings
-        )
-    assert len(list(folder.iterdir())) == 2 * len(cases)
-    assert sum(path.stat().st_size for path in folder.iterdir()) <= SIZE_BUDGET
+        if loaded[case.id] or not case.known:  # a case that fails as is known has none
+            assert Identity.settings_of(case.settings).items() <= loaded[case.id].identity.settings.items()
+    recorded = sum(map(bool, loaded.values()))
+    assert store.count(platform, folder.name) == recorded
+    assert len(list(folder.iterdir())) == (1 if packed else 2 * recorded)
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= size_budget(folder.name)
 
 
 def test_format_1_still_opens_whole(cli):

@@ -1,19 +1,37 @@
-"""Plants changes in the CPU kernels, and prints what the gate makes of them. Exits 1 on a missed target."""
+"""Plants changes in llama.cpp, and prints what the gate makes of them. Exits 1 on a missed target."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
-from benchmarks.faults import engines, erratic, first_half, gate, hunts, known_bugs, second_half
+from benchmarks.faults import (
+    engines,
+    erratic,
+    first_half,
+    gate,
+    hunts,
+    known_bugs,
+    peers,
+    real_bugs,
+    second_half,
+)
 from benchmarks.faults.planting import Change
 
 # The second half was written after the thresholds were fixed.
 HALVES = {"first half": (first_half.CHANGES, 1.0), "second half": (second_half.CHANGES, 0.9)}
-EVERYTHING = (*first_half.CHANGES, *second_half.CHANGES, *erratic.CHANGES, *known_bugs.BUGS)
+REAL = {"bugs known beforehand": (known_bugs.BUGS, 1.0)}
+PLANTED = (*first_half.CHANGES, *second_half.CHANGES, *erratic.CHANGES)
+BUGS = tuple(bug for bugs, _ in REAL.values() for bug in bugs)
+TOOLS = ("pplreg", *peers.NAMES)
 PLAIN_RULES = (0.01, 0.02)
 LOCATE_TARGET = 0.9
-PARTS = ("gate", "variance", "locate", "locate-beside")
-Builds = Mapping[tuple[str, ...], Path]
+PARTS = ("gate", "bugs", "variance", "locate", "locate-beside")
+
+
+@cache
+def built(*options: str) -> Path:
+    return engines.build(engines.planted_source((*PLANTED, *BUGS)), options)
 
 
 def _outcome(change: Change, score: gate.Score) -> str:
@@ -24,11 +42,11 @@ def _outcome(change: Change, score: gate.Score) -> str:
     return "NO EFFECT" if not score.changed else "MISSED" if change.kind == "fault" else "passed"
 
 
-def report_gate(title: str, changes: Sequence[Change], target: float, built: Builds) -> bool:
-    recorded, scores = gate.baselines(built[()]), {}
+def report_gate(title: str, changes: Sequence[Change], target: float) -> bool:
+    recorded, scores = gate.baselines(built()), {}
     print(f"\n{title}\n{'change':26}{'kind':10}{'outcome':13} failing changed   x limit   max PPL")
     for change in changes:
-        score = scores[change] = gate.score(change, built[change.cmake], recorded)
+        score = scores[change] = gate.score(change, built(*change.cmake), recorded)
         figures = f"{len(score.failing):8}{score.changed:8}{score.margin:10.2f}{score.largest_change:10.2%}"
         print(f"{change.name:26}{change.kind:10}{_outcome(change, score):13}{figures}", flush=True)
         if score.unmeasured and not score.failing:
@@ -71,23 +89,37 @@ def report_locate(changes: Sequence[Change], engine: Path, beside: Sequence[str]
     return hits >= LOCATE_TARGET * len(faults)
 
 
-def main() -> int:
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="nox -s faults --", description=__doc__)
     parser.add_argument("--part", choices=PARTS, action="append", help="run only this part; may be repeated")
-    parser.add_argument("--only", choices=[c.name for c in EVERYTHING], nargs="+", metavar="CHANGE")
-    arguments = parser.parse_args()
-    parts = arguments.part or PARTS
-    chosen = [change for change in EVERYTHING if not arguments.only or change.name in arguments.only]
-    built = engines.build(EVERYTHING, chosen if "gate" in parts else [])
-    met = []
+    parser.add_argument("--only", choices=[c.name for c in (*PLANTED, *BUGS)], nargs="+", metavar="CHANGE")
+    bugs = parser.add_argument_group("for the real bugs")
+    bugs.add_argument("--backend", choices=("cpu", "cuda"), default="cpu", help="whose bugs to run")
+    bugs.add_argument("--engine", type=Path, help="a ready build of the planted source")
+    bugs.add_argument("--tool", choices=TOOLS, action="append", help="run only this one; may be repeated")
+    bugs.add_argument("-k", dest="select", action="append", default=[], help="run only these cases")
+    return parser.parse_args()
+
+
+def main() -> int:
+    arguments, met = _arguments(), []
+    parts = arguments.part or (PARTS if arguments.backend == "cpu" else ["bugs"])
+    names = arguments.only or [change.name for change in (*PLANTED, *BUGS)]
+    chosen = [change for change in PLANTED if change.name in names]
     for title, (changes, target) in HALVES.items():
         if "gate" in parts and (selected := [change for change in changes if change in chosen]):
-            met.append(report_gate(title, selected, target, built))
+            met.append(report_gate(title, selected, target))
+    if "bugs" in parts:
+        engine = arguments.engine or (built("-DGGML_CUDA=ON") if arguments.backend == "cuda" else built())
+        bench = real_bugs.Bench(engine, arguments.backend, tuple(arguments.select))
+        for title, (bugs, target) in REAL.items():
+            if own := [bug for bug in bugs if bug.name in names and bug.backend == bench.backend]:
+                met.append(real_bugs.report(title, own, target, bench, arguments.tool or TOOLS))
     if "variance" in parts:
-        met.append(report_variance(chosen, built[()]))
+        met.append(report_variance(chosen, built()))
     for part, beside in (("locate", ()), ("locate-beside", hunts.BESIDE)):
         if part in parts:
-            met.append(report_locate(chosen, built[()], beside))
+            met.append(report_locate(chosen, built(), beside))
     return 0 if all(met) else 1
 
 

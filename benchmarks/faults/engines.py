@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.faults.planting import Change, plant
+from benchmarks.faults.planting import Bug, Change, plant
 from pplreg.engine.build.building import cmake_options, compile_checkout
 from pplreg.store.files import cache_dir, made_once
 
@@ -32,9 +32,11 @@ def pinned_source() -> Path:
     return made_once(cache_dir("sources") / f"llama.cpp-{PINNED}", fetch)
 
 
-def build(changes: Sequence[Change], wanted: Sequence[Change]) -> dict[tuple[str, ...], Path]:
-    """One build for all the switches, and one more for each wanted change that is a build option."""
-    source = cache_dir("faults") / "llama.cpp"
-    plant(pinned_source(), source, changes)
-    variants = dict.fromkeys([(), *(change.cmake for change in wanted)])
-    return {extra: compile_checkout(source, [*OPTIONS, *extra], print) for extra in variants}
+def planted_source(changes: Sequence[Change | Bug]) -> Path:
+    plant(pinned_source(), source := cache_dir("faults") / "llama.cpp", changes)
+    return source
+
+
+def build(source: Path, extra: Sequence[str] = ()) -> Path:
+    """One build holds all the switches. A change that is a build option needs its own."""
+    return compile_checkout(source, [*OPTIONS, *extra], print)

@@ -1,14 +1,11 @@
 """Runs the gate itself on the default suite against each change. Runs are kept, so judging again is quick."""
 
-import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from benchmarks.faults.planting import Change
+from benchmarks.faults.planting import Change, switched_on
 from pplreg.checks.plan import CHECKS
 from pplreg.commands.each_case import each_case
 from pplreg.commands.gate import Gate
@@ -49,19 +46,10 @@ def baselines(engine: Path) -> Path:
     return made_once(cache_dir("faults") / f"baselines-{key}", record)
 
 
-@contextmanager
-def _switched_on(change: Change) -> Iterator[None]:
-    os.environ["PLANTED"] = change.name
-    try:
-        yield
-    finally:
-        del os.environ["PLANTED"]
-
-
 @cache
 def score(change: Change, engine: Path, recorded: Path) -> Score:
     options = Options.of(engine=engine, baselines=recorded, backend="cpu", threads=1)
-    with _switched_on(change), Workspace(options) as workspace:
+    with switched_on(change), Workspace(options) as workspace:
         gate = Gate(workspace, SUITE, diagnose=False, checks=_CHECKS, cached_roles=list(Role))
         result = each_case(workspace, "check", SUITE, gate)
     ran = [case for case in result.cases if case.trace]

@@ -8,10 +8,11 @@ import os
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 CPU = "ggml/src/ggml-cpu"
 CUDA = "ggml/src/ggml-cuda"
@@ -112,12 +113,21 @@ class Bug:
     edits: tuple[Edit, ...]
     ops: tuple[str, ...]
     """What to give `test-backend-ops -o`."""
-    witness: tuple[str, ...] = ()
-    """Arguments of `pplreg score` under which it changes bits, where no case of the suite shows that."""
+    witness: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """Arguments of `pplreg.score` under which it changes bits, where no case of the suite shows that."""
 
     @property
     def backend(self) -> str:
         return "cuda" if any(edit.file.startswith(CUDA) for edit in self.edits) else "cpu"
+
+
+@contextmanager
+def switched_on(change: Change | Bug) -> Iterator[None]:
+    os.environ["PLANTED"] = change.name
+    try:
+        yield
+    finally:
+        del os.environ["PLANTED"]
 
 
 def after_node(name: str, condition: str, body: str) -> Edit:

@@ -13,6 +13,8 @@ from pplreg.core.errors import PplregError
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _MOST_ENTRIES = 1 << 24
+# Later types go by their number. A model's identity holds these names, so it must not follow gguf's version.
+_LAST_NAMED_TYPE = 41
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,11 @@ def refuse_lfs_pointer(path: Path) -> None:
 def _parse(cursor: _Cursor) -> Header:
     from gguf.constants import GGML_QUANT_SIZES
 
-    known = {int(kind): (kind.name.lower(), *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
+    known = {
+        int(kind): (kind.name.lower(), *sizes)
+        for kind, sizes in GGML_QUANT_SIZES.items()
+        if kind <= _LAST_NAMED_TYPE
+    }
     if (version := cursor.numbers("I")[0]) not in (2, 3):
         raise ValueError(f"version {version}")
     tensor_count, value_count = cursor.count(), cursor.count()

@@ -19,6 +19,7 @@ _DESCRIPTIVE = re.compile(
     r"general\.(?!architecture)|split\.|quantize\.|tokenizer\.(chat_template|huggingface)"
 )
 _READ_SIZE = 1 << 22
+_SHOWN_AS = {"type42": "q2_0", "type43": "f8_e4m3"}
 
 
 def shard_names(name: str) -> list[str]:
@@ -59,7 +60,7 @@ def _measure(paths: list[Path]) -> ModelFacts:
     return ModelFacts(
         weights=xxhash.xxh3_128_hexdigest(json.dumps(entries, sort_keys=True).encode()),
         architecture=str(values.get("general.architecture")),
-        tensor_types=dict(sorted(Counter(tensor.type for tensor in tensors).items())),
+        tensor_types=dict(sorted(Counter(_SHOWN_AS.get(t.type, t.type) for t in tensors).items())),
         file_bytes=sum(path.stat().st_size for path in paths),
         parameters=parameters,
         experts=number("expert_count"),
@@ -78,7 +79,7 @@ def model_facts(path: Path) -> ModelFacts:
         if not part.is_file():
             what = "a part of the split model" if len(paths) > 1 else "the model"
             raise PplregError(f"{what} is missing: {part}. Check the path.")
-    entry = cache_dir("identities") / f"3-{stamp(paths)}.json"
+    entry = cache_dir("identities") / f"4-{stamp(paths)}.json"
     made_once(entry, lambda target: target.write_text(json.dumps(asdict(_measure(paths)))))
     try:
         return ModelFacts(**json.loads(entry.read_text()))

@@ -69,7 +69,7 @@ def _row(name: str) -> Table:
     own = _table("architectures")[name]
     parent = _row(own["like"]) if "like" in own else {}
     tables = {key: parent.get(key, {}) | own.get(key, {}) for key in ("set", "layers", "keys", "tensors")}
-    return parent | own | tables
+    return {**parent, **own, **tables}
 
 
 def _kinds(parameters: Table) -> str:

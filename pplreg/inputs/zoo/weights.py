@@ -75,10 +75,11 @@ class Weights:
         """The experts by falling score. The choice follows their order alone, so no norm's scale moves it."""
         order = self._random.permutation(experts).tolist()
         allowed = [expert for expert in order if not (biased and _banned(experts)[expert])]
+        size = experts // groups
+        chosen = self._random.permutation(groups)[:groups_used].tolist() if groups > 1 else [0]
         # A router that forgets its bias takes this one, and one that forgets its groups takes an outsider.
-        ranked = [expert for expert in order if expert not in allowed][:1]
+        ranked = [expert for expert in order if expert not in allowed and expert // size in chosen][:1]
         if groups > 1:
-            size, chosen = experts // groups, self._random.permutation(groups)[:groups_used].tolist()
             for group in chosen:
                 ranked += [expert for expert in allowed if expert // size == group][:2]
             ranked += [expert for expert in allowed if expert // size not in chosen][:1]

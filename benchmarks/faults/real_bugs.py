@@ -1,0 +1,92 @@
+"""Runs the default suite against the shipped baselines on each real bug, beside llama.cpp's own tests."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+import pplreg
+from benchmarks.faults import peers
+from benchmarks.faults.gate import SUITE
+from benchmarks.faults.planting import Bug, switched_on
+from pplreg.commands.each_case import each_case
+from pplreg.commands.gate import Gate
+from pplreg.commands.options import Options
+from pplreg.commands.workspace import Workspace
+from pplreg.core.result import Result
+from pplreg.store.files import shipped
+
+_GENERATED = [case.id for case in SUITE.cases if case.model.startswith("generated://")]
+
+
+def _bits(result: Result) -> Mapping[str, object]:
+    return {case.id: case.trace and case.trace.digests for case in result.cases}
+
+
+@dataclass(frozen=True)
+class Bench:
+    engine: Path
+    backend: str
+    select: tuple[str, ...]
+
+    def _check(self) -> Result:
+        """It stops at the first failure, and the quick cases go first."""
+        options = Options.of(
+            engine=self.engine,
+            backend=self.backend,
+            select=self.select,
+            baselines=shipped("baselines"),
+            fail_fast=True,
+        )
+        with Workspace(options) as workspace:
+            gate = Gate(workspace, SUITE, diagnose=False, first=_GENERATED)
+            return each_case(workspace, "check", SUITE, gate)
+
+    @cached_property
+    def unchanged(self) -> Result:
+        if not (result := self._check()):
+            raise SystemExit(f"the unchanged build fails: {[c.id for c in result.cases if c.exit_code]}")
+        return result
+
+    def _witness(self, bug: Bug) -> Mapping[str, object]:
+        keys = {"corpus": "sample", "chunks": 1, **bug.witness}
+        return _bits(pplreg.score(engine=self.engine, backend=self.backend, **keys))
+
+    def gate(self, bug: Bug) -> tuple[str, str]:
+        """The outcome, and what shows that the bug fires."""
+        before = _bits(self.unchanged)
+        with switched_on(bug):
+            result = self._check()
+            witnessed = self._witness(bug) if bug.witness and result.exit_code != 1 else None
+        if failed := next((case for case in result.cases if case.exit_code == 1), None):
+            return "caught", f"{failed.id} is {failed.verdict}"
+        if changed := [name for name, bits in _bits(result).items() if bits != before[name]]:
+            return "MISSED", f"{len(changed)} cases have other bits, such as {changed[0]}"
+        if witnessed and witnessed != self._witness(bug):
+            return "MISSED", "only its witness has other bits"
+        return "NO EFFECT", ""
+
+
+@cache
+def _fails_anyway(name: str, bench: Bench, ops: tuple[str, ...]) -> bool:
+    return peers.fails(name, bench.engine, bench.backend, ops)
+
+
+def _peer(name: str, bench: Bench, bug: Bug) -> str:
+    with switched_on(bug):
+        if not peers.fails(name, bench.engine, bench.backend, bug.ops):
+            return "missed"
+    return "fails anyway" if _fails_anyway(name, bench, bug.ops if name == peers.BY_OP else ()) else "caught"
+
+
+def report(title: str, bugs: Sequence[Bug], target: float, bench: Bench, tools: Sequence[str]) -> bool:
+    print(f"\n{title}, on {bench.backend}\n{'bug':30}{'fix':8}{''.join(f'{tool:18}' for tool in tools)}")
+    caught = dict.fromkeys(tools, 0)
+    for bug in bugs:
+        verdict, evidence = bench.gate(bug) if "pplreg" in tools else ("", "")
+        outcomes = {tool: verdict if tool == "pplreg" else _peer(tool, bench, bug) for tool in tools}
+        columns = "".join(f"{outcome:18}" for outcome in outcomes.values())
+        print(f"{bug.name:30}{bug.pull_request:<8}{columns}{evidence}", flush=True)
+        caught = {tool: count + (outcomes[tool] == "caught") for tool, count in caught.items()}
+    print(", ".join(f"{tool} caught {count} of {len(bugs)}" for tool, count in caught.items()))
+    return "pplreg" not in tools or caught["pplreg"] >= target * len(bugs)
