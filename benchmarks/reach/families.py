@@ -250,6 +250,24 @@ FAMILIES = (
         spare=("longer-step2", "long", "long-step1"),
     ),
     Family(
+        "sparse",
+        "Attention to chosen tokens, at a size that has a kernel of its own",
+        {
+            "size": {
+                "blocks-of-32": {"model": "minimax3", "?indexer_block": 32, **_long(330)},
+                "gathered": {
+                    "model": "deepseek3.2",
+                    "?layers": 1,
+                    "?heads": 16,
+                    "?indexer_top": 256,
+                    "requires": "gpu",
+                    **_long(4200, step=1, parity=["flash-attn"]),
+                },
+            }
+        },
+        {"parity": ["cpu"]},
+    ),
+    Family(
         "cache",
         "A type of cache",
         {
@@ -346,6 +364,12 @@ FAMILIES = (
             "step": _steps("ramp whole"),
         },
         {"?magnitude": 300, "parity": ["cpu"]},
+    ),
+    Family(
+        "outliers",
+        "Expert activations that the engine scales down",
+        {"step": _steps("whole")},
+        {"model": "mistral4", "?magnitude": 1000, "?experts": 8, "?used": 2, "parity": ["cpu"]},
     ),
     Family(
         "overflow",

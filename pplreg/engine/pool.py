@@ -103,8 +103,13 @@ class EnginePool:
 
     def _next(self) -> int | None:
         """In turn, but those for the GPU first: they hold few cores, and cases wait for several of them."""
-        gpu_has_room = sum(not need.on_cpu for need in self._busy.values()) < MOST_ON_A_GPU
-        eligible = (ticket for ticket, need in self._waiting.items() if need.on_cpu or gpu_has_room)
+        on_gpu = [need.env for need in self._busy.values() if not need.on_cpu]
+        # Runs with variables of their own are few. Waiting for their process is quicker than starting another.
+        eligible = (
+            ticket
+            for ticket, need in self._waiting.items()
+            if need.on_cpu or (len(on_gpu) < MOST_ON_A_GPU and not (need.env and need.env in on_gpu))
+        )
         first = min(eligible, key=lambda ticket: self._waiting[ticket].on_cpu, default=None)
         return first if first is not None and self._fits(self._waiting[first]) else None
 

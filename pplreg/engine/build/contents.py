@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from functools import cached_property
 from pathlib import Path
 
@@ -37,14 +38,20 @@ def _digest(path: Path) -> str:
 class Contents:
     def __init__(self, build: Build) -> None:
         self._paths = build.all_libraries()
+        self._reading = threading.Lock()  # or each case's thread reads the libraries for itself
 
     @cached_property
     def fingerprint(self) -> str:
         return key_of([_digest(path) for path in self._paths])
 
     @cached_property
-    def _names(self) -> set[str]:
+    def _read_names(self) -> set[str]:
         return {name.decode() for path in self._paths for name in _VARIABLE_NAME.findall(path.read_bytes())}
+
+    @property
+    def _names(self) -> set[str]:
+        with self._reading:
+            return self._read_names
 
     def environment(self) -> dict[str, str]:
         """The variables that are set, and that this engine or its runtimes could read."""
