@@ -8,7 +8,10 @@ from benchmarks.faults.engines import PINNED, pinned_source
 from pplreg.engine.machine import usable_cpus
 from pplreg.store.files import cache_dir, made_once
 
-_SOURCES = {"test-backend-ops": (), "test-llama-archs": ("common/common.cpp", "common/log.cpp", "common/json.cpp")}
+_SOURCES = {
+    "test-backend-ops": (),
+    "test-llama-archs": ("common/common.cpp", "common/log.cpp", "common/json.cpp"),
+}
 NAMES = tuple(_SOURCES)
 BY_OP = "test-backend-ops"  # it is given the ops at fault, as the whole of it takes hours on two cores
 _DEVICES = {"cpu": "CPU", "cuda": "CUDA0"}

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from urllib.parse import urlencode
 
-from benchmarks.reach.families import APART, FAMILIES, Family, Keys
+from benchmarks.reach.families import FAMILIES, Family
+from benchmarks.reach.known_faults import APART, Keys, around_faults
 from pplreg.core.case import FIXED, Case
 from pplreg.inputs.suite import make_case
 from pplreg.inputs.zoo.recipe import recipe_of
@@ -63,10 +64,11 @@ def _candidate(number: int, family: Family, choice: Choice) -> Candidate:
         keys |= family.axes[axis][label]
     query = urlencode({key[1:]: str(keys.pop(key)).lower() for key in sorted(keys) if key[0] == "?"})
     address = f"{keys.pop('model')}{'?' if query else ''}{query}"
-    labels = dict(choice)
+    labels, recipe = dict(choice), recipe_of(address)
+    keys |= around_faults(set(labels.values()), keys, recipe)
     head = {
         "id": "-".join(filter(None, ("zoo", family.name, *labels.values()))),
-        "purpose": family.purpose.format(about=recipe_of(address).about),
+        "purpose": family.purpose.format(about=recipe.about),
         "model": f"generated://{address}",
     }
     groups = [group.split() for group in (*family.axes, *family.crossed)]

@@ -6,10 +6,10 @@ A value of an axis is a label and some keys of a case. Keys that start with "?" 
 from dataclasses import dataclass, field
 from typing import Any
 
+from benchmarks.reach.known_faults import CASES, Keys
 from pplreg.core.settings import CACHE_TYPES
 from pplreg.inputs.zoo.recipe import row_names
 
-Keys = dict[str, Any]
 Axis = dict[str, Keys]
 
 
@@ -66,47 +66,9 @@ _SINKS = {"gpt-oss": {"model": "gpt-oss", "?yarn": 0}}  # with YaRN, its shift i
 _RELEASED = ("tiny", "head128", "moe", "vocab150k")
 _EVERY_MODEL = _models(" ".join(name for name in row_names() if name not in _RELEASED))
 
-# Labels that do not go together: the engine refuses them, or they meet one of the known failures below.
-APART = (
-    {"phi2", "q8_0"},
-    {"rewind", "rwkv7"},
-    {"shift", "deepseek4"},
-    {"shift", "qwen3.5"},
-    {"shift", "deepseek3", "q8_0"},
-    {"qrwkv6", "sequences"},
-)
-_KNOWN = {
-    "repack-one-latent-head": {
-        "model": "deepseek2",
-        "?heads": 1,
-        "quantize": "Q4_0",
-        "parity": ["cpu", "repack"],
-        "known": "the repacked matmul takes four rows of activations as adjacent",
-        "known_platforms": ["cpu-*"],
-    },
-    "shift-yarn": {
-        "model": "gpt-oss",
-        "cache_op": "shift",
-        "parity": ["plain"],
-        "known": "a shift scales the keys by RoPE's attention factor a second time",
-    },
-    "shift-latent-q8_0": {
-        "model": "deepseek2",
-        "cache_op": "shift",
-        "cache_type_k": "q8_0",
-        "cache_type_v": "q8_0",
-        "parity": ["plain"],
-        "known": "a shift undoes a Hadamard rotation that quantized latent keys never got",
-    },
-    "qrwkv6-sequences": {
-        "model": "qrwkv6",
-        **_sequences(3, step=2, parity=["alone"]),
-        "known": "the token shift of several sequences is stored as if its rows were adjacent",
-    },
-}
 
 FAMILIES = (
-    Family("known", "A fault of the pinned engine", {"fault": _KNOWN}),
+    Family("known", "A fault of the pinned engine", {"fault": CASES}),
     Family(
         "",
         "{about}",

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from benchmarks.reach.candidates import DEFAULTS, Candidate
-from benchmarks.reach.families import Keys
+from benchmarks.reach.known_faults import Keys
 from benchmarks.reach.measure import Measured
 
 # A cost of 1 is that of opening a context. The budgets keep `default` quick, and the baselines under 2 MB.
 _WORK_OF_A_CONTEXT = 4e8
 _DEAREST_IN_DEFAULT = 40
-_DEFAULT_COST, _MOST_CASES = 800, 385
+_DEFAULT_COST, _MOST_CASES = 800, 440
 # What one of each is worth, beside a basic block of a CPU kernel.
 _KERNEL, _PAIR = 15, 5
 _HEADER = (

@@ -2,11 +2,21 @@
 
 from dataclasses import replace
 
-from pplreg.checks.trial import Trial
+from pplreg.checks.trial import Trial, census_pass
 from pplreg.core.findings import Finding, Interrupted, Kind, Nonfinite, Reran
-from pplreg.core.runs import RunFailure
+from pplreg.core.runs import Run, RunFailure
 from pplreg.core.trace import Trace
 from pplreg.judge import reruns
+
+
+def _steady_census(trial: Trial, expected: Trace | None) -> Run | None:
+    """A GPU's census pass is rerun enough where it, the run and the baseline all have the same bits."""
+    run, first = trial.run, trial.prepared.request()
+    if first.census or expected is None or run.trace.digests != expected.digests:
+        return None
+    again = trial.executor.run(request := census_pass(first, run))
+    bits = run.trace.select(request.chunks).digests
+    return again if isinstance(again, Run) and again.trace.digests == bits else None
 
 
 def rerun(trial: Trial, expected: Trace | None, repeat: int = 1) -> Finding:
@@ -18,7 +28,7 @@ def rerun(trial: Trial, expected: Trace | None, repeat: int = 1) -> Finding:
         if expected is None or any(run.trace.digests[chunk] != expected.digests[chunk] for chunk in batch)
     ] or first.batches[-1:]
     request = replace(first, batches=tuple(batches), census=False, repeat=repeat, avoid_process=run.process)
-    again = trial.executor.run(request)
+    again = (repeat == 1 and _steady_census(trial, expected)) or trial.executor.run(request)
     if isinstance(again, RunFailure):
         return Interrupted(again)
     if again.trace.first_nonfinite():

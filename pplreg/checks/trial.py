@@ -8,7 +8,7 @@ from pplreg.checks.prepared import PreparedCase
 from pplreg.core.baseline import Baseline
 from pplreg.core.findings import TWINS_MUST_DO, Finding, NoBaseline
 from pplreg.core.records import NoiseFloor, Tolerance
-from pplreg.core.runs import Run, RunFailure
+from pplreg.core.runs import Run, RunFailure, RunRequest
 from pplreg.engine.executor import Executor
 from pplreg.inputs.models import ModelStore
 from pplreg.judge.compare import Limits
@@ -32,6 +32,11 @@ class Lookup:
         return self.absence is not None and self.absence.kind in TWINS_MUST_DO
 
 
+def census_pass(request: RunRequest, run: Run) -> RunRequest:
+    """The last batch in another process, so that it can also serve as the rerun."""
+    return replace(request, batches=request.batches[-1:], census=True, avoid_process=run.process)
+
+
 @dataclass(frozen=True)
 class Trial:
     prepared: PreparedCase
@@ -51,7 +56,7 @@ class Trial:
         if isinstance(run, RunFailure) or request.census:
             return run
         # The census makes a GPU synchronize more, which could hide a race, so there it gets its own pass.
-        census = self.executor.run(replace(request, batches=request.batches[:1], census=True))
+        census = self.executor.run(census_pass(request, run))
         if isinstance(census, RunFailure):
             return census
         if request.job.backend not in census.info.ops:

@@ -9,7 +9,7 @@ from pplreg.commands.verdicts import interrupted, judged, plain_record
 from pplreg.commands.workspace import Workspace
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError, UsageError
-from pplreg.core.findings import Findings, Interrupted, Skipped
+from pplreg.core.findings import Findings, Interrupted, NoBaseline, Skipped
 from pplreg.core.result import CaseResult, Command, Result
 from pplreg.core.runs import RunFailure
 from pplreg.inputs.suite import Suite
@@ -98,8 +98,13 @@ def each_case(workspace: Workspace, command: Command, suite: Suite, examine: Exa
         match findings.get("scoring"):
             case [Interrupted(RunFailure("unsupported", cause))] if case.optional and examine.may_lack(case):
                 findings = {"scoring": [Skipped(f"another engine, as {cause.rpartition('. ')[0]}")]}
-        notes[case.id] = [evidence.note(finding) for found in findings.values() for finding in found]
-        return judged(workspace, command, case, findings)
+        record = judged(workspace, command, case, findings)
+        notes[case.id] = [
+            evidence.note(finding)
+            for finding in itertools.chain(*findings.values())
+            if not (case.known and record.known and isinstance(finding, NoBaseline))  # it never gets one
+        ]
+        return record
 
     done = _in_order(order, jobs, work, examine.stop, options.fail_fast)
     told = [*workspace.notes, *(note for case in cases if case.id in done for note in notes[case.id] if note)]

@@ -55,6 +55,8 @@ class Executor:
         self._lock = threading.Lock()
         self._runs: dict[RunRequest, Future[Run | RunFailure]] = {}
         self._ahead = ThreadPoolExecutor(pool.capacity.jobs)
+        # A GPU takes longer to switch between processes than to decode a token of a small model.
+        self._gpu_turn = threading.Lock()
 
     def run(self, request: RunRequest) -> Run | RunFailure:
         """Safe from any thread. One that asks for a run in progress waits for it."""
@@ -117,9 +119,11 @@ class Executor:
 
     def _run_on_pool(self, request: RunRequest) -> Run:
         need = need_of(request, self.engines(request.role))
+        settings = request.job.settings
+        takes_turns = settings.stepwise and not need.on_cpu and settings.gpu_layers < 0
         try:
             with self._pool.lease(need) as worker:
-                return worker.run(request)
+                return worker.run(request, self._gpu_turn if takes_turns else None)
         except PplregError as error:
             failure = failure_of(error)
             if not _SHORT_OF_MEMORY.search(" ".join((failure.cause, *failure.log))):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -91,8 +91,10 @@ class Worker(Child):
         """Score [chunk, position] tokens in the context that is open."""
         return self.collect(batches, "score", tokens, batches, likely, on_batch=on_batch)
 
-    def run(self, request: RunRequest) -> Run:
+    def run(self, request: RunRequest, turn: AbstractContextManager[object] | None = None) -> Run:
+        """`turn` is held while it decodes."""
         info = self.open(request.job, nudge=request.nudge, census=request.census)
-        trace, usage = self.score(request.tokens.ids, request.batches, likely=True)
+        with turn or nullcontext():
+            trace, usage = self.score(request.tokens.ids, request.batches, likely=True)
         ops, repacked = self.call("census")
         return Run(trace, replace(info, ops=ops) if request.census else info, usage, self.pid, repacked)

@@ -13,7 +13,7 @@ from pplreg.judge.differences import differences
 
 # Half a step of half precision: no larger than a rounding that backends apply all the time.
 HALF_PRECISION_STEP = 2.0**-11
-# bfloat16 and a cache of under 8 bits round too coarsely for that to make them round anew.
+# bfloat16, 8-bit floats and a cache of under 8 bits round too coarsely for that to make them round anew.
 _COARSE_STEP = 2.0**-8
 # Where rounding can pick another expert, calibration must be rough enough to see that happen.
 _ROUTER_STEP = 2.0**-7
@@ -36,7 +36,7 @@ _SIZES = ("scatter", "window_peak", "token_peak", "nll", "entropy")
 
 def nudges(tensor_types: Iterable[str], settings: Settings, heavy_tails: bool) -> list[Nudge]:
     caches = {settings.cache_type_k, settings.cache_type_v}
-    coarse = "bf16" in tensor_types or caches - {"f32", "f16", "q8_0"}
+    coarse = {"bf16", "f8_e4m3"} & set(tensor_types) or caches - {"f32", "f16", "q8_0"}
     size = _ROUTER_STEP if heavy_tails else _COARSE_STEP if coarse else HALF_PRECISION_STEP
     return [Nudge(size, seed) for seed in range(_CALIBRATION_RUNS)]
 

@@ -57,8 +57,8 @@ def _style(case: CaseResult) -> str:
 
 
 def _folded(result: Result) -> list[CaseResult]:
-    """The zoo's passing cases, where they would bury the rest."""
-    quiet = [case for case in result.cases if case.corpus == FIXED and not (case.exit_code or case.known)]
+    """The zoo's cases that do not fail the run, where they would bury the rest."""
+    quiet = [case for case in result.cases if case.corpus == FIXED and not case.exit_code]
     return quiet if len(quiet) > _MOST_UNFOLDED else []
 
 
@@ -72,7 +72,12 @@ def _case_table(console: Console, result: Result) -> None:
         *(["tok/s", "ref tok/s"] if timed else []),
         "verdict",
     ]
-    folded = {case.id: figures.status(case) for case in _folded(result)}
+    folded = _folded(result)
+    # The evidence below says what each of these needs.
+    folded += [
+        case for case in result.cases if folded and case.verdict is Verdict.SKIPPED and not case.corpus
+    ]
+    hidden = {case.id for case in folded}
     rows: list[list[str | Text]] = [
         [
             case.id,
@@ -87,10 +92,11 @@ def _case_table(console: Console, result: Result) -> None:
             Text(figures.status(case), style=_style(case)),
         ]
         for case in result.cases
-        if case.id not in folded
+        if case.id not in hidden
     ]
-    for status, count in Counter(folded.values()).items():
-        rows.append([f"{count} generated cases", *[""] * (len(columns) - 2), Text(status, style=_STYLES[0])])
+    for (status, style), count in Counter((figures.status(c), _style(c)) for c in folded).most_common():
+        name = f"{count} more case{'s' * (count > 1)}"
+        rows.append([name, *[""] * (len(columns) - 2), Text(status, style=style)])
     _table(console, columns, rows, {"case", "verdict"})
 
 

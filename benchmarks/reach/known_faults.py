@@ -1,0 +1,66 @@
+"""The faults of the pinned engine: a case that shows each, and how the other cases keep clear of them."""
+
+from typing import Any
+
+from pplreg.inputs.zoo.recipe import Recipe
+
+Keys = dict[str, Any]
+
+_ON_AMX = {"known_platforms": ["cpu-*amx*"]}
+_AMX_ABORT = {"known": "with AMX, no backend takes a matmul of a weight for each head", **_ON_AMX}
+_AMX_SEQUENCES = {"known": "the AMX matmul gets several sequences of a recurrent model wrong", **_ON_AMX}
+_RACE = {"known": "with CUDA graphs, flash attention to a shared cache races", "known_platforms": ["cuda-*"]}
+_WEIGHTS_FOR_EACH_HEAD = {"attn_k_b.weight", "attn_output_a.weight"}
+
+CASES: dict[str, Keys] = {
+    "repack-one-latent-head": {
+        "model": "deepseek2",
+        "?heads": 1,
+        "quantize": "Q4_0",
+        "parity": ["cpu", "repack"],
+        "known": "the repacked matmul takes four rows of activations as adjacent",
+        "known_platforms": ["cpu-*"],
+    },
+    "shift-yarn": {
+        "model": "gpt-oss",
+        "cache_op": "shift",
+        "parity": ["plain"],
+        "known": "a shift scales the keys by RoPE's attention factor a second time",
+    },
+    "shift-latent-q8_0": {
+        "model": "deepseek2",
+        "cache_op": "shift",
+        "cache_type_k": "q8_0",
+        "cache_type_v": "q8_0",
+        "parity": ["plain"],
+        "known": "a shift undoes a Hadamard rotation that quantized latent keys never got",
+    },
+    "qrwkv6-sequences": {
+        "model": "qrwkv6",
+        **{"ctx_size": 64, "score_from": 40, "batch_size": 192, "chunks": 3, "step": 2},
+        "parity": ["alone"],
+        "known": "the token shift of several sequences is stored as if its rows were adjacent",
+    },
+    "amx-latent": {"model": "deepseek2", "?heads": 2, "?experts": 16, "parity": ["cpu"], **_AMX_ABORT},
+}
+
+# Labels that do not go together: the engine refuses them, or they meet one of these faults.
+APART = (
+    {"phi2", "q8_0"},
+    {"rewind", "rwkv7"},
+    {"shift", "deepseek4"},
+    {"shift", "qwen3.5"},
+    {"shift", "deepseek3", "q8_0"},
+    {"qrwkv6", "sequences"},
+    *({"gemma4", way} for way in ("sequences", "long-step1", "swa-full")),
+)
+# Labels of cases that meet a fault on some platforms, and are needed on the others.
+_MEET = (({"gemma4", "step1"}, _RACE), ({"recurrent", "sequences"}, _AMX_SEQUENCES))
+
+
+def around_faults(labels: set[str], keys: Keys, recipe: Recipe) -> Keys:
+    """The keys that a case needs for the pinned engine to pass it."""
+    if "known" not in keys and any(_WEIGHTS_FOR_EACH_HEAD & set(layer) for layer in recipe.layers):
+        # Other x86 CPUs repack only Q4_0 of the types that these models are run in.
+        return _AMX_ABORT if keys.get("quantize") == "Q4_0" else {"repack": False}
+    return next((more for some, more in _MEET if some <= labels), {})
