@@ -23,6 +23,7 @@ HALVES = {"first half": (first_half.CHANGES, 1.0), "second half": (second_half.C
 REAL = {"bugs known beforehand": (known_bugs.BUGS, 1.0)}
 PLANTED = (*first_half.CHANGES, *second_half.CHANGES, *erratic.CHANGES)
 BUGS = tuple(bug for bugs, _ in REAL.values() for bug in bugs)
+NAMES = [*(change.name for change in PLANTED), *(bug.name for bug in BUGS)]
 TOOLS = ("pplreg", *peers.NAMES)
 PLAIN_RULES = (0.01, 0.02)
 LOCATE_TARGET = 0.9
@@ -92,7 +93,7 @@ def report_locate(changes: Sequence[Change], engine: Path, beside: Sequence[str]
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="nox -s faults --", description=__doc__)
     parser.add_argument("--part", choices=PARTS, action="append", help="run only this part; may be repeated")
-    parser.add_argument("--only", choices=[c.name for c in (*PLANTED, *BUGS)], nargs="+", metavar="CHANGE")
+    parser.add_argument("--only", choices=NAMES, nargs="+", metavar="CHANGE")
     bugs = parser.add_argument_group("for the real bugs")
     bugs.add_argument("--backend", choices=("cpu", "cuda"), default="cpu", help="whose bugs to run")
     bugs.add_argument("--engine", type=Path, help="a ready build of the planted source")
@@ -104,7 +105,7 @@ def _arguments() -> argparse.Namespace:
 def main() -> int:
     arguments, met = _arguments(), []
     parts = arguments.part or (PARTS if arguments.backend == "cpu" else ["bugs"])
-    names = arguments.only or [change.name for change in (*PLANTED, *BUGS)]
+    names = arguments.only or NAMES
     chosen = [change for change in PLANTED if change.name in names]
     for title, (changes, target) in HALVES.items():
         if "gate" in parts and (selected := [change for change in changes if change in chosen]):

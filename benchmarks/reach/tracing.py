@@ -50,7 +50,7 @@ def _cuda_tracer() -> Path:
         for home in homes
         for flag in (f"-I{home}/include", f"-L{home}/lib64", f"-Wl,-rpath,{home}/lib64")
     ]
-    command = [*native.compiler(), "-O2", "-shared", "-fPIC", source, *flags, "-lcupti", "-o"]
+    command = [*native.compiler(), "-O2", "-shared", "-fPIC", str(source), *flags, "-lcupti", "-o"]
     path = cache_dir("reach") / f"cuda-{key_of(source.read_text())}.so"
     return made_once(path, lambda target: subprocess.run([*command, target], check=True))
 

@@ -12,11 +12,10 @@ from pplreg.judge import reruns
 def _steady_census(trial: Trial, expected: Trace | None) -> Run | None:
     """A GPU's census pass is rerun enough where it, the run and the baseline all have the same bits."""
     run, first = trial.run, trial.prepared.request()
-    if first.census or expected is None or run.trace.digests != expected.digests:
+    if first.census or len(first.batches) > 1 or expected is None or run.trace.digests != expected.digests:
         return None
-    again = trial.executor.run(request := census_pass(first, run))
-    bits = run.trace.select(request.chunks).digests
-    return again if isinstance(again, Run) and again.trace.digests == bits else None
+    again = trial.executor.run(census_pass(first, run))
+    return again if isinstance(again, Run) and again.trace.digests == expected.digests else None
 
 
 def rerun(trial: Trial, expected: Trace | None, repeat: int = 1) -> Finding:

@@ -33,8 +33,8 @@ class Lookup:
 
 
 def census_pass(request: RunRequest, run: Run) -> RunRequest:
-    """The last batch in another process, so that it can also serve as the rerun."""
-    return replace(request, batches=request.batches[-1:], census=True, avoid_process=run.process)
+    """In another process, so that it can also serve as the rerun."""
+    return replace(request, batches=request.batches[:1], census=True, avoid_process=run.process)
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,7 @@ class Executor:
     def _run_on_pool(self, request: RunRequest) -> Run:
         need = need_of(request, self.engines(request.role))
         settings = request.job.settings
-        takes_turns = settings.stepwise and not need.on_cpu and settings.gpu_layers < 0
+        takes_turns = (settings.stepwise or settings.ramp) and not need.on_cpu and settings.gpu_layers < 0
         try:
             with self._pool.lease(need) as worker:
                 return worker.run(request, self._gpu_turn if takes_turns else None)

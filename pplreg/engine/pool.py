@@ -104,7 +104,7 @@ class EnginePool:
     def _next(self) -> int | None:
         """In turn, but those for the GPU first: they hold few cores, and cases wait for several of them."""
         on_gpu = [need.env for need in self._busy.values() if not need.on_cpu]
-        # Runs with variables of their own are few. Waiting for their process is quicker than starting another.
+        # Runs with their own variables are few. Waiting for their process is quicker than starting another.
         eligible = (
             ticket
             for ticket, need in self._waiting.items()
