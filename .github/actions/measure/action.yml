@@ -30,7 +30,7 @@ runs:
         path: |
           ${{ env.PPLREG_CACHE }}/models
           ${{ env.PPLREG_CACHE }}/corpora
-        key: models-${{ runner.os }}-${{ runner.arch }}-${{ hashFiles('data/default.toml', 'pplreg/inputs/*.py', 'pyproject.toml') }}
+        key: models-${{ runner.os }}-${{ runner.arch }}-${{ hashFiles('data/*default.toml', 'pplreg/inputs/**/*.py', 'pplreg/inputs/zoo/*.toml', 'pyproject.toml') }}
 
     - name: Run pplreg
       shell: bash
