@@ -195,10 +195,10 @@ def requests(monkeypatch):
     """Each request that reaches an engine, with its process and the times that it began and ended."""
     seen, run = [], Worker.run
 
-    def timed(worker, request):
+    def timed(worker, request, *turn):
         started = time.monotonic()
         try:
-            return run(worker, request)
+            return run(worker, request, *turn)
         finally:
             seen.append(Executed(request, worker.pid, started, time.monotonic()))
 

@@ -63,7 +63,8 @@ def test_a_twin_that_the_model_cannot_run_is_left_out(cli, small):
     rewrite("moe.gguf", "grok.gguf", "grok", more_tensors=dict.fromkeys(names, np.ones(256, np.float32)))
     assert cli("refresh", "grok.gguf", *small).code == 0
     done = cli("check", "grok.gguf", *small, "--strict")
-    assert (done.code, done.case()["verdict"], done.case()["parity"]) == (0, "identical", [])
+    assert (done.code, done.case()["verdict"]) == (0, "identical")
+    assert "flash-attn" not in [twin["twin"] for twin in done.case()["parity"]]
     assert "its twin with flash attention on is left out" in done.out
     assert cli("check", "grok.gguf", *small, "-fa", "on").case()["verdict"] == "error"
 

@@ -62,10 +62,11 @@ def test_score_is_that_builds_own_perplexity(cli, foreign, tiny, flags):
         str(word)
         for word in ("-m", tiny, "-f", shipped("data") / "sample.txt", "--chunks", 5, "-t", 1, *flags)
     ]
-    peer = subprocess.run(
-        [foreign / "bin/llama-perplexity", "-dev", "none", *shared], capture_output=True, text=True
-    )
-    expected = float(re.search(r"PPL = ([\d.]+)", peer.stdout + peer.stderr)[1])
+    command = [foreign / "bin/llama-perplexity", "-dev", "none", *shared]
+    # On a busy machine, it may exit before its logging thread has printed the last lines.
+    runs = (subprocess.run(command, capture_output=True, text=True) for _ in range(8))
+    printed = (re.search(r"PPL = ([\d.]+) ", run.stdout + run.stderr) for run in runs)
+    expected = float(next(filter(None, printed))[1])
     # A random model's perplexity is in the thousands; this is 0.0001 at a perplexity of 100.
     assert cli("score", *shared, "--engine", foreign).case()["ppl"] == pytest.approx(expected, rel=1e-6)
 

@@ -30,6 +30,15 @@ def _program(name: str, libraries: Path) -> Path:
     return made_once(cache_dir("faults") / f"{name}-{PINNED}", build)
 
 
+def _reports_a_failure(command: list[str], variables: dict[str, str]) -> bool:
+    with subprocess.Popen(
+        command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        if any(b"FAIL" in line for line in process.stdout or ()):
+            process.kill()
+        return process.wait() != 0
+
+
 def fails(name: str, engine: Path, backend: str, ops: tuple[str, ...]) -> bool:
     device = ["-b", _DEVICES[backend]]
     if name == BY_OP:
@@ -39,4 +48,4 @@ def fails(name: str, engine: Path, backend: str, ops: tuple[str, ...]) -> bool:
     libraries = (engine / "bin").resolve()
     search = os.pathsep.join(filter(None, (str(libraries), os.environ.get("LD_LIBRARY_PATH"))))
     program, variables = _program(name, libraries), {**os.environ, "LD_LIBRARY_PATH": search}
-    return any(subprocess.run([program, *run], env=variables, capture_output=True).returncode for run in runs)
+    return any(_reports_a_failure([str(program), *run], variables) for run in runs)
