@@ -88,7 +88,8 @@ def test_the_wheel_holds_all_that_a_run_needs(tmp_path):
 @pytest.mark.parametrize("folder", SHIPPED, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
 def test_shipped_baselines_cover_the_full_suite_within_their_budget(folder):
     store, platform = BaselineStore(shipped("baselines")), folder.parent.name
-    runnable = {None} if platform.startswith("cpu") else {None, "gpu", platform.partition("-")[0]}
+    backend = platform.partition("-")[0]
+    runnable = {None, backend, "cpu" if backend == "cpu" else "gpu"}
     cases = [case for case in load_suite("full").cases if case.requires in runnable]
     packed = folder.name == FIXED
     cases = [case for case in cases if (case.corpus == FIXED) == packed]

@@ -165,6 +165,7 @@ BUGS = (
         pull_request=13320,
         description="A quantised matmul reads uncleared padding behind weights that were copied in for it.",
         ops=("MUL_MAT", "MUL_MAT_ID"),
+        witness={"model": "generated://llama?width=320&hidden=352", "quantize": "Q4_0", "gpu_layers": 0},
         edits=(
             Edit(
                 f"{CUDA}/mmq.cu",
@@ -178,6 +179,7 @@ BUGS = (
         pull_request=21566,
         description="The gate and up products of one token are fused even if the result overlaps an input.",
         ops=("MUL_MAT_FUSION",),
+        witness={"model": "generated://llama?width=2048&hidden=8192", "quantize": "F16", "step": 1},
         edits=tuple(
             Edit(
                 f"{CUDA}/ggml-cuda.cu",
@@ -196,6 +198,7 @@ BUGS = (
         pull_request=24360,
         description="The Mamba-1 scan refills shared memory while other warps may still be reading it.",
         ops=("SSM_SCAN",),
+        witness={"model": "generated://recurrent?width=2048", "quantize": "F16", "ctx_size": 2048},
         edits=(
             # The sign of the token count carries the switch into the kernel.
             Edit(

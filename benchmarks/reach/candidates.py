@@ -23,6 +23,7 @@ DEFAULTS: Keys = {
     "split_mode": "none",
     "parity": ["cpu", "whole-chunk", "repack"],
 }
+_CACHE_BLOCK = 32
 Choice = tuple[tuple[str, str], ...]  # a label of each axis
 
 
@@ -65,6 +66,8 @@ def _candidate(number: int, family: Family, choice: Choice) -> Candidate:
     query = urlencode({key[1:]: str(keys.pop(key)).lower() for key in sorted(keys) if key[0] == "?"})
     address = f"{keys.pop('model')}{'?' if query else ''}{query}"
     labels, recipe = dict(choice), recipe_of(address)
+    if recipe.parameters["head_size"] % _CACHE_BLOCK:  # the engine refuses to quantize such a cache
+        keys = {key: value for key, value in keys.items() if not key.startswith("cache_type")}
     keys |= around_faults(set(labels.values()), keys, recipe)
     head = {
         "id": "-".join(filter(None, ("zoo", family.name, *labels.values()))),

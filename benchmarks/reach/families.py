@@ -61,6 +61,7 @@ _ODD_ROWS = {
     for name in names.split()
 }
 _COMMON_TYPES = _values("quantize", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_K_M", "Q6_K", "IQ4_XS", "MXFP4_MOE"])
+_Q8_CACHE = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
 _FLASH = {"fa": {}, "nofa": {"flash_attn": "off"}}
 _SINKS = {"gpt-oss": {"model": "gpt-oss", "?yarn": 0}}  # with YaRN, its shift is a known failure
 _RELEASED = ("tiny", "head128", "moe", "vocab150k")
@@ -77,6 +78,8 @@ FAMILIES = (
             "way": {
                 "whole": {"parity": ["cpu", "flash-attn", "threads"]},
                 "step1": {"step": 1, "parity": ["cpu", "whole-chunk", "fusion", "graphs"]},
+                # All that the other two leave plain, at once, as a server would run the model.
+                "served": _sequences(2, step=12, quantize="Q4_0", threads=3, **_Q8_CACHE),
             },
         },
         crossed=("model way",),
@@ -138,6 +141,17 @@ FAMILIES = (
         spare=("q8_0",),
     ),
     Family(
+        "few-rows",
+        "Matrices of a few rows for each thread",
+        {
+            "type": _COMMON_TYPES | _values("quantize", ["IQ4_NL"]),
+            "model": {"dense": {"?hidden": 96}, "experts": {"model": "qwen3-moe", "?experts": 16}},
+            "threads": _values("threads", [7, 16, 30], "t"),
+        },
+        {"?layers": 1, "step": 9, "ramp": True, "requires": "cpu", "parity": ["threads"]},
+        crossed=("model threads",),
+    ),
+    Family(
         "odd-width",
         "A width that is no multiple of a vector",
         {
@@ -176,7 +190,7 @@ FAMILIES = (
                 "nofa": {"flash_attn": "off"},
                 "long-step1": _long(560, step=1, ubatch_size=128, threads=2),
                 "swa-full": _long(330, step=3, ubatch_size=64, swa_full=True),
-                "q8_0-cache": {"cache_type_k": "q8_0", "cache_type_v": "q8_0", "step": 9, "ramp": True},
+                "q8_0-cache": {**_Q8_CACHE, "step": 9, "ramp": True},
                 "sequences": _sequences(2, step=1),
             },
         },
@@ -291,7 +305,7 @@ FAMILIES = (
             "op": _values("cache_op", ["shift", "rewind", "copy", "restore", "mixed"]),
             "model": _models("llama3 gemma3 phi2 deepseek3 qwen3.5 nemotron-h lfm2 rwkv7 deepseek4") | _SINKS,
             "cache": {"apart": {}, "unified": {"kv_unified": True}},
-            "type": {**_FLASH, "q8_0": {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}},
+            "type": {**_FLASH, "q8_0": _Q8_CACHE},
             "sequence": _values("cache_sequence", [0, 1], "seq"),
         },
         _sequences(2, step=3, parity=["cpu", "plain"]),

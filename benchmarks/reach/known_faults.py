@@ -51,11 +51,15 @@ APART = (
     {"shift", "deepseek4"},
     {"shift", "qwen3.5"},
     {"shift", "deepseek3", "q8_0"},
-    {"qrwkv6", "sequences"},
+    *({"qrwkv6", way} for way in ("sequences", "served")),
     *({"gemma4", way} for way in ("sequences", "long-step1", "swa-full")),
 )
 # Labels of cases that meet a fault on some platforms, and are needed on the others.
-_MEET = (({"gemma4", "step1"}, _RACE), ({"recurrent", "sequences"}, _AMX_SEQUENCES))
+_MEET = (
+    ({"gemma4", "step1"}, _RACE),
+    ({"gemma4", "served"}, {"step": 24}),  # a single step replays no graph
+    *(({"recurrent", way}, _AMX_SEQUENCES) for way in ("sequences", "served")),
+)
 
 
 def around_faults(labels: set[str], keys: Keys, recipe: Recipe) -> Keys:

@@ -90,9 +90,8 @@ class StoredBaselines:
         if prepared.case.optional and (may_be_newer or platform != own):
             return Lookup(findings=[*fallbacks, NoBaseline("newer", f"the baselines of {platform}")])
         place = self._own.path(own, prepared.corpus, prepared.case.id)
-        reason = NoBaseline(
-            "gpu-only" if platform != own and prepared.case.requires else "missing", str(place)
-        )
+        gpu_only = platform != own and prepared.case.requires not in (None, "cpu")
+        reason = NoBaseline("gpu-only" if gpu_only else "missing", str(place))
         return Lookup(findings=[*fallbacks, reason])
 
 

@@ -54,7 +54,7 @@ class Case(BaseModel):
     offline_corpus: str | None = None
     settings: Settings = Settings()
     env: dict[Annotated[str, Field(pattern=r"^\w+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
-    requires: Literal["gpu", "multi-gpu", "cuda", "metal", "vulkan", "rocm"] | None = None
+    requires: Literal["cpu", "gpu", "multi-gpu", "cuda", "metal", "vulkan", "rocm"] | None = None
     parity: tuple[TwinKind, ...] = get_args(TwinKind)
     # It runs without a baseline where the platform has others, and is skipped by an engine too old for it.
     optional: bool = False

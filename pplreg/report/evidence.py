@@ -13,7 +13,7 @@ from pplreg.report.comparisons import SAME_BITS, comparison_record, worst_chunks
 
 _CLEAR_MOVE = 1.1
 _NOISY_MODEL = "If this model is just that noisy, set tolerance.floor for the case."
-_NEEDS = {"gpu": "a GPU", "multi-gpu": "several GPUs"}
+_NEEDS = {"cpu": "the CPU backend", "gpu": "a GPU", "multi-gpu": "several GPUs"}
 
 
 def failure(failed: RunFailure) -> str:
