@@ -151,3 +151,10 @@ def test_an_idle_process_is_reused_or_gives_up_its_memory(engine):
         assert second is first
     with pool.lease(Need(engine, True, 1, host_bytes=60, avoid_process=first.pid)) as third:
         assert third is not first and not first.alive
+
+
+@pytest.mark.parametrize(("env", "expected"), [((), False), ((("GGML_SWITCH", "1"),), True)])
+def test_gpu_runs_with_their_own_variables_share_one_process(engine, env, expected):
+    pool, need = EnginePool(Capacity(4, 4, 100, 100)), Need(engine, False, 1, env)
+    with pool.lease(need):
+        assert waits(pool, need) == expected

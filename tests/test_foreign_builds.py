@@ -155,3 +155,15 @@ def test_a_known_failure_of_the_cpu_twin_leaves_the_gpu_judged(cli, vulkan):
     assert cli("check", *vulkan, "-k", "full").verdicts == {"full": "incomparable"}
     recorded = cli("refresh", *vulkan, "-k", "full")
     assert recorded.case()["update"] == "new" and "it passes now" in recorded.out
+
+
+def test_a_gpus_census_is_its_rerun_only_where_all_bits_are_the_baselines(cli, vulkan, requests):
+    def passes_on_the_gpu(command):
+        requests.clear()
+        assert cli(command, *vulkan, "-k", "full").code == 0
+        own = [each for each in requests if each.request.job.backend == "vulkan" and not each.request.nudge]
+        assert own[0].process not in [each.process for each in own[1:]]
+        return [each.request.census for each in own]
+
+    assert passes_on_the_gpu("refresh") == [False, True, False]
+    assert passes_on_the_gpu("check") == [False, True]

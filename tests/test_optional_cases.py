@@ -107,3 +107,11 @@ def test_an_engine_that_lacks_the_architecture_skips_it_unless_it_had_it(cli, gr
     assert cli("check", *older, "--against", "bundled").verdicts["newer-lfm2"] == "error"
     assert cli("refresh", *grown).code == 0
     assert cli("check", *older, "--strict").verdicts["newer-lfm2"] == "error"
+
+
+def test_the_terminal_counts_many_passing_cases_and_tells_a_known_failure_in_a_line(cli):
+    done = cli("check", "-k", "zoo-odd-blocks-*", "-k", "zoo-known-shift-yarn")
+    lines = done.out.splitlines()
+    assert done.code == 0 and len(done.verdicts) > 25 and len(lines) < 15
+    assert "zoo-known-shift-yarn: known failure: a shift scales" in done.out and "newer than" not in done.out
+    assert "disagrees with plain decoding" in cli("check", "-k", "zoo-known-shift-yarn").out

@@ -108,6 +108,7 @@ def test_format_1_still_opens_whole(cli):
     store = BaselineStore(folder / "baselines")
     baseline = store.load(store.platforms("sample")[0], "sample", "decode")
     assert baseline.trace.nll.shape == (2, 15) and baseline.floor.scatter > 0
+    assert store.load(store.platforms(FIXED)[0], FIXED, "zoo-llama-whole").trace.nll.shape == (1, 47)
     assert [case.id for case in load_suite(folder / "suite.toml").cases] == ["whole", "decode"]
     results = sorted(folder.glob("*.json"))
     assert len(results) == 6

@@ -52,7 +52,7 @@ def score(change: Change, engine: Path, recorded: Path) -> Score:
     with switched_on(change), Workspace(options) as workspace:
         gate = Gate(workspace, SUITE, diagnose=False, checks=_CHECKS, cached_roles=list(Role))
         result = each_case(workspace, "check", SUITE, gate)
-    ran = [case for case in result.cases if case.trace]
+    ran = [case for case in result.cases if case.trace and not case.known]
     comparisons = [
         each for case in ran for each in (case.comparison, *(p.comparison for p in case.parity)) if each
     ]

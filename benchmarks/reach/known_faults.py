@@ -9,6 +9,7 @@ Keys = dict[str, Any]
 _ON_AMX = {"known_platforms": ["cpu-*amx*"]}
 _AMX_ABORT = {"known": "with AMX, no backend takes a matmul of a weight for each head", **_ON_AMX}
 _AMX_SEQUENCES = {"known": "the AMX matmul gets several sequences of a recurrent model wrong", **_ON_AMX}
+_AMX_ONE_BLOCK = {"known": "the AMX matmul adds stale memory to rows of a single block", **_ON_AMX}
 _RACE = {"known": "with CUDA graphs, flash attention to a shared cache races", "known_platforms": ["cuda-*"]}
 _WEIGHTS_FOR_EACH_HEAD = {"attn_k_b.weight", "attn_output_a.weight"}
 
@@ -33,6 +34,7 @@ CASES: dict[str, Keys] = {
         "cache_type_k": "q8_0",
         "cache_type_v": "q8_0",
         "parity": ["plain"],
+        "repack": False,
         "known": "a shift undoes a Hadamard rotation that quantized latent keys never got",
     },
     "qrwkv6-sequences": {
@@ -64,7 +66,12 @@ _MEET = (
 
 def around_faults(labels: set[str], keys: Keys, recipe: Recipe) -> Keys:
     """The keys that a case needs for the pinned engine to pass it."""
-    if "known" not in keys and any(_WEIGHTS_FOR_EACH_HEAD & set(layer) for layer in recipe.layers):
+    if "known" in keys:
+        return {}
+    if any(_WEIGHTS_FOR_EACH_HEAD & set(layer) for layer in recipe.layers):
         # Other x86 CPUs repack only Q4_0 of the types that these models are run in.
         return _AMX_ABORT if keys.get("quantize") == "Q4_0" else {"repack": False}
+    shared = any("ffn_down_shexp.weight" in layer for layer in recipe.layers)
+    if shared and recipe.parameters["expert_hidden"] == 32 and keys.get("quantize") in ("Q4_0", "Q8_0"):
+        return _AMX_ONE_BLOCK
     return next((more for some, more in _MEET if some <= labels), {})

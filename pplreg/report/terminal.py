@@ -14,6 +14,7 @@ from rich.text import Text
 from pplreg.core.case import FIXED
 from pplreg.core.result import CaseResult, Result, Verdict
 from pplreg.report import figures, outline
+from pplreg.report.case_record import OLDER
 
 _STYLES = {0: "green", 1: "bold red", 125: "yellow"}
 _PIPED_WIDTH = 200  # a log has no width, and a wrapped table cannot be searched
@@ -107,11 +108,10 @@ def _evidence(console: Console, result: Result) -> None:
     for case in sorted(result.cases, key=lambda case: (case.exit_code != 0, case.exit_code == 1)):
         plain = case.verdict is Verdict.IDENTICAL and result.command != "variance"
         told = [] if plain or case.update == "new" or case.id in folded else case.evidence
-        if story := (
-            *told,
-            *(f"warning: {text}" for text in case.warnings),
-            *(f"| {text}" for text in case.log),
-        ):
+        story = (*told, *(f"warning: {text}" for text in case.warnings), *(f"| {text}" for text in case.log))
+        if case.id in folded and case.known:  # `-k` shows its evidence
+            story = (case.known if case.known == OLDER else f"known failure: {case.known}",)
+        if story:
             stories.setdefault((figures.status(case), *story), []).append(case)
     for (status, *lines), cases in stories.items():
         names = (
