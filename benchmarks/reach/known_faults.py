@@ -57,7 +57,7 @@ APART = (
     *({"gemma4", way} for way in ("sequences", "long-step1", "swa-full")),
 )
 # Labels of cases that meet a fault on some platforms, and are needed on the others.
-_MEET = (
+_MEET: tuple[tuple[set[str], Keys], ...] = (
     ({"gemma4", "step1"}, _RACE),
     ({"gemma4", "served"}, {"step": 24}),  # a single step replays no graph
     *(({"recurrent", way}, _AMX_SEQUENCES) for way in ("sequences", "served")),
