@@ -13,7 +13,10 @@ import pytest
 import safetensors.numpy
 
 import pplreg
-from pplreg.inputs import corpus, identity
+from pplreg.inputs import corpus, identity, models
+from pplreg.inputs.convert_vocabulary import add_vocabulary
+from pplreg.inputs.gguf_header import read_header
+from pplreg.inputs.hub import HubAddress
 from pplreg.inputs.zoo.generate import generate
 from pplreg.inputs.zoo.recipe import recipe_of
 from pplreg.store.files import shipped
@@ -120,6 +123,8 @@ def test_the_hubs_rows_are_rebuilt_and_checked_by_hash(tmp_path, monkeypatch):
         corpus.load_corpus("wikitext-2")
     monkeypatch.setattr(corpus, "WIKITEXT_SHA256", hashlib.sha256(text.encode()).hexdigest())
     assert corpus.load_corpus("wikitext-2").text == text[:-1]
+    (tmp_path / "PPLREG_CACHE/corpora/wiki.test.raw").write_text("torn")
+    assert corpus.load_corpus("wikitext-2").text == text[:-1]
 
 
 def test_the_real_wikitext_comes_back_from_the_hubs_layout(wikitext, tmp_path, monkeypatch):
@@ -194,7 +199,7 @@ def test_a_converted_llama_matches_a_plain_forward_pass(tmp_path, sentencepiece)
     )
     pieces = ["<s>", *"abcdefghijklmnopqrstuvwxyz", "ab", "\u2581", "<0x0A>"]
     tokenizer = {
-        "pre_tokenizer": None if sentencepiece else {"type": "ByteLevel"},
+        "pre_tokenizer": {"type": "Metaspace" if sentencepiece else "ByteLevel"},
         "model": {
             "vocab": {p: i for i, p in enumerate(pieces)},
             "merges": ["a b"],
@@ -238,3 +243,49 @@ def test_a_gguf_on_the_hub_is_found_in_its_cache(tiny, small, tmp_path, monkeypa
     )
     assert found.returncode == 0 and "Final estimate" in found.stdout
     assert missing.returncode == 125 and "cannot fetch owner/repo" in missing.stdout
+
+
+@pytest.mark.parametrize(
+    ("tail", "revision", "file", "name"),
+    [
+        ("@refs/pr/1/m.gguf", "refs/pr/1", "m.gguf", "m"),
+        ("@refs/pr/12", "refs/pr/12", None, "repo"),
+        ("@refs/convert/gguf/q4/m.gguf", "refs/convert/gguf", "q4/m.gguf", "m"),
+        ("@team%2Ftrial/m.gguf", "team/trial", "m.gguf", "m"),
+        ("@refs/pr/1st.gguf", "refs", "pr/1st.gguf", "1st"),
+    ],
+)
+def test_a_revision_may_hold_slashes(tail, revision, file, name):
+    assert HubAddress.parse(f"hf://owner/repo{tail}") == HubAddress("owner/repo", revision, file)
+    assert models.short_name(f"hf://owner/repo{tail}") == name
+
+
+def header_of(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return read_header(writer.path)
+
+
+def test_a_header_may_hold_a_whole_tokenizer_as_one_string(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "long.gguf", "llama")
+    writer.add_string("tokenizer.huggingface.json", "x" * (17 << 20))
+    assert len(header_of(writer).values["tokenizer.huggingface.json"]) == 17 << 20
+
+
+@pytest.mark.parametrize(
+    ("steps", "stated", "adds"),
+    [
+        ({"normalizer": {"normalizers": [{"type": "Prepend"}, {"type": "Replace"}]}}, None, True),
+        ({"normalizer": {"type": "Replace"}}, None, False),
+        ({"pre_tokenizer": {"type": "Metaspace", "prepend_scheme": "first"}}, None, True),
+        ({"pre_tokenizer": {"type": "Metaspace", "prepend_scheme": "never"}}, None, False),
+        ({"pre_tokenizer": {"type": "Metaspace", "prepend_scheme": "first"}}, False, False),
+    ],
+)
+def test_the_converter_keeps_whether_a_space_is_put_first(tmp_path, steps, stated, adds):
+    model = {"vocab": {"a": 0}, "merges": [], "byte_fallback": True}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": model, **steps}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"add_prefix_space": stated}))
+    add_vocabulary(writer := gguf.GGUFWriter(tmp_path / "v.gguf", "llama"), tmp_path, {"vocab_size": 1})
+    assert header_of(writer).values.get("tokenizer.ggml.add_space_prefix", True) == adds

@@ -178,26 +178,41 @@ def test_junit_keeps_failures_errors_and_skips_apart():
     result = samples.mixed()
     root = parse_junit(result)
     for element in (root, root.find("testsuite")):
-        assert [element.get(key) for key in ("tests", "failures", "errors", "skipped")] == [
-            "9",
-            "5",
-            "1",
-            "1",
-        ]
+        assert [element.get(key) for key in ("tests", "failures", "errors")] == ["9", "5", "1"]
+    assert root.find("testsuite").get("skipped") == "1"
     cases = {case.get("name"): case for case in root.iter("testcase")}
     assert cases["wrong"].find("failure").get("type") == "regressed"
     assert cases["wrong"].findtext("failure").endswith("next: pplreg locate -k wrong")
-    assert float(cases["wrong"].find("*/property[@name='ppl']").get("value")) == result.cases[2].ppl
+    assert float(root.find(".//property[@name='wrong.ppl']").get("value")) == result.cases[2].ppl
     assert cases["absent"].find("error").get("message") == "error: no such model"
     assert cases["gpu"].find("skipped").get("message") == "skipped: needs a GPU"
     assert cases["dead"].findtext("system-err") == "  loading\nassert failed"
-    assert [child.tag for child in cases["same"]] == ["properties", "system-out"]
+    assert [child.tag for child in cases["same"]] == ["system-out"]
+
+
+# The attributes and the children that the schema of Jenkins' xUnit plugin allows, of those that are used.
+JENKINS_ALLOWS = {
+    "testsuites": ("name tests failures errors time", "testsuite"),
+    "testsuite": ("name tests failures errors skipped time timestamp", "properties testcase system-out"),
+    "properties": ("", "property"),
+    "property": ("name value", ""),
+    "testcase": ("name classname time", "failure error skipped system-out system-err"),
+    **dict.fromkeys(("failure", "error", "skipped"), ("type message", "")),
+    **dict.fromkeys(("system-out", "system-err"), ("", "")),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_junit_keeps_to_the_schema_of_jenkins(name):
+    for element in parse_junit(SAMPLES[name]()).iter():
+        attributes, children = (set(names.split()) for names in JENKINS_ALLOWS[element.tag])
+        assert set(element.attrib) <= attributes and {child.tag for child in element} <= children
 
 
 def test_a_run_of_skips_alone_is_no_pass():
     result = SAMPLES["all_skipped"]()
     root = parse_junit(result)
-    assert (root.get("skipped"), root.get("errors")) == ("2", "1")
+    assert (root.find("testsuite").get("skipped"), root.get("errors")) == ("2", "1")
     assert "NOT MEASURED" in texts(parse_markdown(result), "h2")[0]
     assert len(parse_annotations(result)) == 1
 

@@ -143,4 +143,6 @@ def test_windows_tokenize_as_the_whole_text_does(needed, repeats):
     text, lengths = "".join(letters[:100]) * 3000 if repeats else "".join(letters), []
     tokens = tokenizing.tokenize(lambda part: lengths.append(len(part)) or words(part), text, needed)
     np.testing.assert_array_equal(tokens, words(text)[:needed])
-    assert max(lengths) == (len(text) if repeats else tokenizing.WINDOW)
+    assert max(lengths) == (
+        tokenizing.WINDOW if not repeats else 2 * tokenizing.WINDOW if needed else len(text)
+    )

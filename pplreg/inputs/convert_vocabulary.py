@@ -16,12 +16,11 @@ def _merges(model: Json) -> list[list[str]]:
     return [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
 
 
-def _pre_tokenizer(tokenizer: Json) -> str | None:
+def _pre_tokenizer(tokenizer: Json, adds_space: bool) -> str | None:
     """llama.cpp's name for the way that the text is split before merging."""
-    splitter = tokenizer.get("pre_tokenizer") or {}
-    steps = splitter.get("pretokenizers", [splitter])
+    steps = _steps(tokenizer, "pre_tokenizer", "pretokenizers")
     kinds = [step.get("type") for step in steps]
-    if tokenizer.get("normalizer") or steps[-1].get("add_prefix_space"):
+    if tokenizer.get("normalizer") or adds_space:
         return None
     if kinds == ["ByteLevel"]:
         return "gpt-2"
@@ -33,9 +32,32 @@ def _pre_tokenizer(tokenizer: Json) -> str | None:
 
 
 def _adds_bos(tokenizer: Json) -> bool:
-    processor = tokenizer.get("post_processor") or {}
-    templates = [step["single"] for step in processor.get("processors", [processor]) if "single" in step]
+    templates = [
+        step["single"] for step in _steps(tokenizer, "post_processor", "processors") if "single" in step
+    ]
     return any("SpecialToken" in template[0] for template in templates)
+
+
+def _steps(tokenizer: Json, stage: str, sequence: str) -> list[Json]:
+    first = tokenizer.get(stage) or {}
+    steps: list[Json] = first.get(sequence, [first])
+    return steps
+
+
+def _adds_space(tokenizer: Json, folder: Path) -> bool:
+    """Before the first word. tokenizer_config.json has the last say, as in transformers."""
+    path = folder / "tokenizer_config.json"
+    if path.exists() and (stated := json.loads(path.read_bytes()).get("add_prefix_space")) is not None:
+        return bool(stated)
+    for step in (
+        *_steps(tokenizer, "normalizer", "normalizers"),
+        *_steps(tokenizer, "pre_tokenizer", "pretokenizers"),
+    ):
+        if step.get("type") == "Metaspace":
+            return step.get("prepend_scheme") != "never" and step.get("add_prefix_space") is not False
+        if step.get("type") == "Prepend" or step.get("add_prefix_space"):
+            return True
+    return False
 
 
 def _add_sentencepiece(writer: gguf.GGUFWriter, model: Json, tokens: list[str], kinds: list[int]) -> None:
@@ -57,7 +79,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: Json) -> None:
     for added in tokenizer.get("added_tokens", []):
         kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
         entries.append((added["id"], added["content"], kind))
-    pre_tokenizer = _pre_tokenizer(tokenizer)
+    adds_space = _adds_space(tokenizer, folder)
+    pre_tokenizer = _pre_tokenizer(tokenizer, adds_space)
     if "merges" not in model or not (pre_tokenizer or model.get("byte_fallback")):
         raise PplregError(
             f"pplreg cannot convert the tokenizer in {folder}. "
@@ -72,6 +95,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: Json) -> None:
         writer.add_token_merges([" ".join(pair) for pair in _merges(model)])
     else:
         _add_sentencepiece(writer, model, tokens, kinds)
+        if not adds_space:  # the engine adds one unless it is told otherwise
+            writer.add_add_space_prefix(False)
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
     writer.add_add_bos_token(_adds_bos(tokenizer))

@@ -4,6 +4,7 @@ import hashlib
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -69,13 +70,17 @@ def _wikitext(patience: float) -> str:
     if local and not local.is_dir():
         return _verified(local, "Point PPLREG_WIKITEXT at the real file; for another text, use -f.")
     cached = cache_dir("corpora") / "wiki.test.raw"
+    if cached.exists():
+        with suppress(PplregError):
+            return _verified(cached, "")
+        cached.unlink(missing_ok=True)
     try:
         made_once(cached, lambda target: _download(str(local or _HUB_DATASET), target, patience))
     except CorpusUnreachable as error:
         if local:
             raise PplregError(f"PPLREG_WIKITEXT names the folder {local}, but {error}") from error
         raise
-    return _verified(cached, "Delete it, and it is fetched again.")
+    return _read(cached)
 
 
 def load_corpus(name: str, patience: float = 300) -> Corpus:

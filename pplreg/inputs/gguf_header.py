@@ -13,6 +13,7 @@ from pplreg.core.errors import PplregError
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _MOST_ENTRIES = 1 << 24
+_LONGEST = 1 << 30  # ggml's own limit for a string, and for an array
 # Later types go by their number. A model's identity holds these names, so it must not follow gguf's version.
 _LAST_NAMED_TYPE = 41
 
@@ -42,21 +43,21 @@ class _Cursor:
         self.at += struct.calcsize("<" + layout)
         return values
 
-    def count(self, layout: str = "Q") -> int:
+    def count(self, layout: str = "Q", most: int = _MOST_ENTRIES) -> int:
         count: int = self.numbers(layout)[0]
-        if count > _MOST_ENTRIES:
+        if count > most:
             raise ValueError(f"a count of {count}")
         return count
 
     def string(self) -> str:
-        return str(self.numbers(f"{self.count()}s")[0], errors="replace")
+        return str(self.numbers(f"{self.count(most=_LONGEST)}s")[0], errors="replace")
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:
             return self.string()
         if kind != _ARRAY:
             return self.numbers(_SCALARS[kind])[0]
-        kind, count = self.numbers("I")[0], self.count()
+        kind, count = self.numbers("I")[0], self.count(most=_LONGEST)
         if kind == _STRING:
             for _ in range(count):
                 self.at += 8 + struct.unpack_from("<Q", self.data, self.at)[0]

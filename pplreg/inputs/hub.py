@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 from pplreg.core.errors import PplregError, UsageError
 from pplreg.inputs.identity import shard_names
 
-_ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.+\.gguf))?/?")
+# As on the hub, two kinds of ref keep their slashes; any other slash in a revision is written %2F.
+REVISION = r"refs/(?:pr/\d+|convert/\w+)(?=/|$)|[\w.%-]+"
+_ADDRESS = re.compile(rf"hf://([\w.-]+/[\w.-]+)(?:@({REVISION}))?(?:/(.+\.gguf))?/?")
 _SAFETENSORS_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors"]
 
 
@@ -24,7 +27,7 @@ class HubAddress:
         found = _ADDRESS.fullmatch(text)
         if not found:
             raise UsageError(f"{text} is no hub address. Write hf://owner/repo[@revision][/file.gguf].")
-        return HubAddress(found[1], found[2], found[3])
+        return HubAddress(found[1], found[2] and unquote(found[2]), found[3])
 
     @property
     def pinned(self) -> bool:

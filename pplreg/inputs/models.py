@@ -12,7 +12,8 @@ from pplreg.inputs import hub, imatrix
 from pplreg.inputs.gguf_header import Header, read_header
 from pplreg.inputs.identity import model_facts, shard_names
 from pplreg.inputs.zoo.recipe import recipe_of
-from pplreg.store.files import cache_dir, key_of, made_once, stamp
+from pplreg.store.files import cache_dir, key_of, stamp
+from pplreg.store.seals import made_and_sealed
 
 GENERATED = "generated://"
 _CACHE_VERSION = 1  # raise it when conversion, generation or the pinned quantizer gives other bytes
@@ -32,7 +33,9 @@ def validate_name(name: str) -> None:
 
 
 def short_name(name: str) -> str:
-    last = re.sub(r"@[\w.-]+$|(-\d{5}-of-\d{5})?\.gguf$", "", name.rstrip("/")).rsplit("/", 1)[-1]
+    last = re.sub(rf"@({hub.REVISION})$|(-\d{{5}}-of-\d{{5}})?\.gguf$", "", name.rstrip("/")).rsplit("/", 1)[
+        -1
+    ]
     return re.sub(r"[^\w.-]+", "-", last).strip("-.")[:60] or "model"
 
 
@@ -80,7 +83,7 @@ class ModelStore:
             self._quantizer(Quantizing(source.path, target, file_type, pure, exact, guide))
 
         key = (source.facts.weights, source.generated, *([stamp([file])] if file else []))
-        path = made_once(self._entry(file_type, *key), quantize)
+        path = made_and_sealed(self._entry(file_type, *key), quantize)
         return replace(source, path=path, facts=model_facts(path), quantized_from=source.facts.weights)
 
     def _adapter(self, model: Model, name: str) -> Model:
@@ -90,7 +93,7 @@ class ModelStore:
             generate_adapter(headers_of(model), target)
 
         if name == GENERATED_ADAPTER:
-            path = made_once(self._entry("adapter", model.facts.weights), make)
+            path = made_and_sealed(self._entry("adapter", model.facts.weights), make)
         else:
             path = _existing(name, "the adapter")
         return Model(path, model_facts(path), None, generated=name == GENERATED_ADAPTER, heavy_tails=False)
@@ -103,7 +106,7 @@ class ModelStore:
 
             generate(recipe, target)
 
-        return made_once(self._entry(label, replace(recipe, about="")), make)
+        return made_and_sealed(self._entry(label, replace(recipe, about="")), make)
 
     def _entry(self, label: str, *key: object) -> Path:
         return cache_dir("models") / f"{label}-{key_of(_CACHE_VERSION, *key)}.gguf"
@@ -115,7 +118,7 @@ class ModelStore:
             self._say(f"fetching and converting {label}")
             convert(folder(), target)
 
-        return made_once(self._entry(label, key), make)
+        return made_and_sealed(self._entry(label, key), make)
 
     def _source(self, name: str) -> Path:
         validate_name(name)

@@ -1,9 +1,11 @@
-"""JUnit XML: a wrong engine is a failure, and what could not be measured is an error."""
+"""JUnit XML within Jenkins' schema: a wrong engine is a failure, and what was not measured is an error."""
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from pplreg.core.result import CaseResult, Result, Verdict
 from pplreg.report import figures, outline
+
+_CASE_PROPERTIES = ("verdict", "update", "ppl", "baseline_ppl")
 
 
 def _add(parent: Element, tag: str, lines: list[str] | None = None, **attributes: str) -> Element:
@@ -13,7 +15,11 @@ def _add(parent: Element, tag: str, lines: list[str] | None = None, **attributes
     return element
 
 
-def _properties(parent: Element, **values: object) -> None:
+def _properties(parent: Element, result: Result) -> None:
+    """Only a suite may have any, so those of a case carry its id."""
+    values = {name: getattr(result, name) for name in ("platform", "engine", "against")}
+    for case in result.cases:
+        values |= {f"{case.id}.{name}": getattr(case, name) for name in _CASE_PROPERTIES}
     if given := {name: value for name, value in values.items() if value is not None}:
         properties = _add(parent, "properties")
         for name, value in given.items():
@@ -22,9 +28,6 @@ def _properties(parent: Element, **values: object) -> None:
 
 def _case(suite: Element, case: CaseResult) -> None:
     element = _add(suite, "testcase", name=case.id, classname=suite.attrib["name"])
-    _properties(
-        element, verdict=case.verdict, update=case.update, ppl=case.ppl, baseline_ppl=case.baseline_ppl
-    )
     story, status = outline.story(case), figures.status(case)
     message = ": ".join([status, *story[:1]])
     if case.exit_code:
@@ -41,7 +44,7 @@ def render(result: Result) -> str:
     root = Element("testsuites", name="pplreg")
     name = f"pplreg.{result.command}.{result.suite}"
     suite = _add(root, "testsuite", name=name, timestamp=result.created[:19])  # the schema has no time zone
-    _properties(suite, platform=result.platform, engine=result.engine, against=result.against)
+    _properties(suite, result)
     for case in result.cases:
         _case(suite, case)
     if reason := outline.nothing_measured(result):  # readers of JUnit would take the cases alone for a pass
@@ -50,7 +53,7 @@ def render(result: Result) -> str:
     if told := [*outline.culprit_lines(result), *outline.rung_lines(result), *result.notes]:
         _add(suite, "system-out", told)
     counted = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
-    for element in (root, suite):
-        element.attrib |= {key: str(len(suite.findall(path))) for key, path in counted.items()}
+    suite.attrib |= {key: str(len(suite.findall(path))) for key, path in counted.items()}
+    root.attrib |= {key: suite.attrib[key] for key in ("tests", "failures", "errors")}
     indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, encoding="unicode")}\n'

@@ -6,7 +6,7 @@ Those of the fixed corpus are many and small, so they share one file.
 import base64
 import glob
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -104,6 +104,12 @@ class BaselineStore:
         folder = self.folder(platform, corpus)
         return len(list(folder.glob("*.json"))) + len(pack.read(folder / _PACK).lines)
 
+    def others(self, platform: str, corpus: str, cases: Collection[str]) -> list[str]:
+        """The names of the baselines here that are of none of these cases."""
+        folder = self.folder(platform, corpus)
+        files = {path.stem for path in folder.glob("*.json")} - set(map(file_name, cases))
+        return sorted(files | (set(pack.read(folder / _PACK).lines) - set(cases)))
+
     def load(self, platform: str, corpus: str, case: str) -> Baseline | None:
         path = self.path(platform, corpus, case)
         if not (stored := _stored(path, corpus, case)):
@@ -128,6 +134,13 @@ class BaselineStore:
             raise
         except PplregError:
             return None
+
+    def damage(self, platform: str, corpus: str, case: str) -> str | None:
+        try:
+            self.load(platform, corpus, case)
+        except PplregError as error:
+            return str(error).removesuffix(f". {_REMEDY}")
+        return None
 
     def save(self, baselines: Sequence[Baseline]) -> None:
         """New arrays go in beside the old, then each JSON file is switched by a rename."""

@@ -33,7 +33,7 @@ def parse_record(kind: type[R], text: str, path: Path, what: str, version: int, 
             )
         if found != version:
             raise ValueError("it names no format version")
-        return kind.model_validate(document)
+        return kind.model_validate(document, extra="ignore")  # a later release may add fields
     except (ValueError, RecursionError) as error:
         cause = first_problem(error) if isinstance(error, ValidationError) else str(error)
         if "\n<<<<<<< " in f"\n{text}":

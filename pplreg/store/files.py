@@ -1,6 +1,7 @@
 """Where things are kept, and writes that a kill or a full disk cannot leave half done."""
 
 import fcntl
+import hashlib
 import io
 import json
 import os
@@ -14,6 +15,9 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from pplreg.core.errors import PplregError
+
+_BLOCK = 1 << 20
+_LEAST_FREE_BYTES = 16 << 20  # a tool that failed has deleted its own partial output
 
 
 def cache_root() -> Path:
@@ -39,6 +43,11 @@ def shipped(name: str) -> Path:
 
 def key_of(*parts: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def stamp(paths: Iterable[Path]) -> str:
@@ -69,6 +78,12 @@ def locked_folder(path: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def refuse_full_disk(folder: Path, variable: str = "PPLREG_CACHE") -> None:
+    """For after a failure: a compiler or a quantizer that cannot write seldom says just that."""
+    if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+        raise PplregError(f"the disk of {folder} is full. Free some space, or point {variable} at another.")
+
+
 def _remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
@@ -76,19 +91,28 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def make_whole(path: Path, make: Callable[[Path], object]) -> None:
+    """Call `make` on a scratch path, and put the outcome in place only if it succeeds."""
+    scratch = path.with_name(path.name + ".partial")
+    _remove(scratch)
+    try:
+        make(scratch)
+        if scratch.is_dir():
+            _remove(path)
+        scratch.replace(path)
+    except (PplregError, OSError):
+        refuse_full_disk(path.parent)
+        raise
+    finally:
+        _remove(scratch)
+
+
 def made_once(path: Path, make: Callable[[Path], object]) -> Path:
-    """Return a cache entry, calling `make` on a scratch path if no process has made it yet."""
-    if path.exists():
-        return path
-    with locked(path):
-        if not path.exists():
-            scratch = path.with_name(path.name + ".partial")
-            _remove(scratch)
-            try:
-                make(scratch)
-                scratch.replace(path)
-            finally:
-                _remove(scratch)
+    """Return a cache entry, making it if no process has yet."""
+    if not path.exists():
+        with locked(path):
+            if not path.exists():
+                make_whole(path, make)
     return path
 
 
@@ -122,8 +146,10 @@ def write_together(contents: dict[Path, bytes]) -> None:
 def read_text(path: Path, what: str, limit: int, error: type[PplregError] = PplregError) -> str:
     """Read UTF-8 as editors save it: a byte-order mark is dropped and every line ends in LF."""
     try:
-        with path.open("rb") as file:
-            data = b"" if path.stat().st_size > limit else file.read(limit + 1)
+        data = bytearray()
+        with path.open("rb") as file:  # in blocks, as one read would reserve the whole limit
+            while max(path.stat().st_size, len(data)) <= limit and (block := file.read(_BLOCK)):
+                data += block
         if max(path.stat().st_size, len(data)) > limit:
             raise error(f"{what} {path} is over the limit of {limit >> 20} MiB. Use a smaller file.")
         text = data.decode("utf-8-sig")

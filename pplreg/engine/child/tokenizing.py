@@ -35,6 +35,17 @@ def _after(anchor: Array, tokens: Array) -> Array | None:
     return tokens[places[0] + anchor.size :] if len(places) == 1 else None
 
 
+def _from_the_start(tokenizer: Tokenizer, text: str, needed: int | None) -> Array:
+    """Ever longer starts of the text, until two agree on all that is needed."""
+    length, earlier = WINDOW, None
+    while needed is not None and length < len(text):
+        tokens = tokenizer(text[:length])[: needed + _EDGE]
+        if earlier is not None and tokens.size == needed + _EDGE and np.array_equal(tokens, earlier):
+            return tokens[:needed]
+        length, earlier = 2 * length, tokens
+    return tokenizer(text)[:needed]
+
+
 def tokenize(tokenizer: Tokenizer, text: str, needed: int | None) -> Array:
     """The first tokens that the whole text gives. Windows are joined only where two of them agree."""
     windows = _windows(tokenizer, text)
@@ -44,7 +55,7 @@ def tokenize(tokenizer: Tokenizer, text: str, needed: int | None) -> Array:
         kept = rest[:-_EDGE]
         following = _after(kept[-_ANCHOR:], window) if kept.size >= _ANCHOR else None
         if following is None:  # a text that repeats itself, or a tokenizer that looks far ahead
-            return tokenizer(text)[:needed]
+            return _from_the_start(tokenizer, text, needed)
         settled.append(kept)
         count, rest = count + kept.size, following
         if needed is not None and count >= needed:
