@@ -163,6 +163,13 @@ def test_each_gate_requires_its_runners_backend():
     }
 
 
+def test_the_tests_that_skip_by_themselves_are_given_what_they_need():
+    runs = [step for step in STEPS if "nox -s tests" in step.get("run", "")]
+    assert any("PPLREG_TEST_ENGINES" in step.get("env", {}) for step in runs)
+    assert any("PPLREG_WIKITEXT=" in step["run"] and "-m real_models" in step["run"] for step in runs)
+    assert any("mesa-vulkan-drivers" in step.get("run", "") for step in JOBS["tests/tests"]["steps"])
+
+
 def test_no_pplreg_command_escapes_these_tests():
     pattern = re.compile(rf"""pplreg"? (check|refresh|variance|report|score)|-s ("\$|{"|".join(COMMANDS)})""")
     names = {step.get("name") for step in STEPS if pattern.search(step.get("run", ""))}

@@ -83,3 +83,19 @@ jobs:
           backend: ${{ matrix.backend }}
           arguments: --duration 1800 --load
           name: variance-${{ matrix.backend }}
+
+  real-models:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+      # This fetches WikiText-2, without which the tests would skip.
+      - uses: ./.github/actions/measure
+        with:
+          backend: cpu
+          arguments: -k distilgpt2-f16
+          name: real-models
+      - run: PPLREG_WIKITEXT="$PPLREG_CACHE/corpora/wiki.test.raw" nox -s tests -- -m real_models

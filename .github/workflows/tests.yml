@@ -45,7 +45,18 @@ jobs:
         run: |
           go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
           echo "$(go env GOPATH)/bin" >> "$GITHUB_PATH"
+      - name: Install a software Vulkan driver, for real offload
+        run: sudo apt-get update -qq && sudo apt-get install -y -qq mesa-vulkan-drivers
+      - name: Install a second llama.cpp, with its llama-perplexity
+        id: foreign
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: llama.cpp-9222
+          create-args: llama.cpp=9222
+          init-shell: none
       - run: nox -s tests -- --junitxml reports/tests.xml
+        env:
+          PPLREG_TEST_ENGINES: ${{ steps.foreign.outputs.environment-path }}
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v7
         with:
