@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import os
 import platform
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -23,7 +24,7 @@ nox.options.reuse_venv = "yes"
 ROOT = Path(__file__).parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 ENGINE = next(name for name in PROJECT["dependencies"] if name.startswith("llama-cpp-python"))
-BACKEND_OPTIONS = {"cuda": "GGML_CUDA", "metal": "GGML_METAL", "vulkan": "GGML_VULKAN", "rocm": "GGML_HIP"}
+GPU_BACKENDS = runpy.run_path(str(ROOT / "pplreg/core/backends.py"))["GPU_BACKENDS"]
 
 
 def wanted_backend(arguments: list[str]) -> str:
@@ -46,7 +47,7 @@ def cmake_arguments(backend: str) -> list[str]:
     cpu = Path("/proc/cpuinfo")
     # Plain AVX2 makes nearly every x86 machine one platform, with one set of baselines and one wheel.
     portable = ["-DGGML_NATIVE=OFF"] if cpu.exists() and " avx2" in cpu.read_text() else []
-    gpu = [f"-D{BACKEND_OPTIONS[backend]}=ON"] if backend in BACKEND_OPTIONS else []
+    gpu = [GPU_BACKENDS[backend].cmake_option] if backend in GPU_BACKENDS else []
     return ["-DLLAVA_BUILD=OFF", *portable, *gpu, *shlex.split(os.environ.get("CMAKE_ARGS", ""))]
 
 
@@ -59,7 +60,8 @@ def engine_wheel(session: nox.Session) -> Path:
         Path(os.environ.get("PPLREG_CACHE") or user_cache_path("pplreg")).expanduser().absolute() / "wheels"
     )
     if not (wheels / key).exists():
-        wait = "10 minutes or more" if backend in ("cuda", "rocm") else "about 5 minutes on two cores"
+        slow = backend in GPU_BACKENDS and GPU_BACKENDS[backend].slow_to_compile
+        wait = "10 minutes or more" if slow else "about 5 minutes on two cores"
         session.warn(
             f"Compiling llama.cpp for {backend}. This takes {wait}, once; the result is kept in {wheels}"
         )

@@ -11,7 +11,7 @@ from pplreg.commands import refresh as refreshing
 from pplreg.commands import score as scoring
 from pplreg.commands import variance as hunting
 from pplreg.commands.merge import merge
-from pplreg.commands.options import Options
+from pplreg.commands.options import Options, flag_words
 from pplreg.commands.workspace import Workspace
 from pplreg.core.errors import UsageError, suggest
 from pplreg.core.result import Result
@@ -27,7 +27,7 @@ _OPTIONS = set(Options.model_fields) - {"suite_arguments"}
 
 def _prepare(suite: Name | None, keywords: dict[str, Any]) -> tuple[Workspace, Suite]:
     given = {name: value for name, value in keywords.items() if value is not None}
-    words = ("--suite", str(suite)) if suite else ()
+    words = flag_words("--suite", suite) if suite else []
     options = Options.of(**{name: given.pop(name) for name in _OPTIONS & set(given)}, suite_arguments=words)
     if "model" in given and suite is not None:
         raise UsageError("a model stands for a suite of one case. Drop it, or drop the suite.")

@@ -119,3 +119,33 @@ size_t llama_state_seq_set_data(struct llama_context *context, const uint8_t *st
     if (spoils(target)) forget_start(((__typeof__(llama_get_memory) *)api("llama_get_memory"))(context), target);
     return size;
 }
+
+// Metal says only in its log that a command buffer failed. The first wait is the warm-up's.
+static void lose_a_command_buffer(const char *when, int *waits) {
+    if (!on(when) || !(*waits)++) return;
+    ggml_log_callback log;
+    void *data;
+    ggml_log_get(&log, &data);
+    log(GGML_LOG_LEVEL_ERROR, "ggml_metal_synchronize: error: command buffer 1 failed with status 5\n", data);
+    log(GGML_LOG_LEVEL_ERROR, on("no-memory") ? "error: (kIOGPUCommandBufferCallbackErrorOutOfMemory)\n"
+                                              : "error: (kIOGPUCommandBufferCallbackErrorPageFault)\n", data);
+}
+
+void llama_synchronize(struct llama_context *context) {
+    static int waits;
+    ((__typeof__(llama_synchronize) *)api(__func__))(context);
+    lose_a_command_buffer("at-synchronize", &waits);
+}
+
+float *llama_get_logits(struct llama_context *context) {
+    static int waits = 1;
+    lose_a_command_buffer("at-logits", &waits);
+    return ((__typeof__(llama_get_logits) *)api(__func__))(context);
+}
+
+// As when the log's disk is full.
+static void drop(enum ggml_log_level level, const char *text, void *data) {}
+
+void llama_log_set(ggml_log_callback log, void *data) {
+    ((__typeof__(llama_log_set) *)api(__func__))(on("mute") ? drop : log, data);
+}

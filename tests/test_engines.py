@@ -11,8 +11,7 @@ from conftest import FAULTY_KERNELS, snapshot
 
 from pplreg.core.errors import PplregError
 from pplreg.core.settings import Settings
-from pplreg.engine.build import building
-from pplreg.engine.build.discovery import SUFFIX
+from pplreg.engine.build import building, discovery
 from pplreg.engine.child import log
 from pplreg.engine.protocol import backend_of
 
@@ -176,7 +175,7 @@ def test_libraries_of_two_builds_are_never_mixed(cli, tiny, small, prefix, fault
 def test_doctor_names_the_fix(cli, prefix, monkeypatch, tmp_path):
     healthy = cli("doctor")
     assert healthy.code == 0 and "llama-cpp-python 0.3.38" in healthy.out
-    (prefix / f"lib/libllama{SUFFIX}").rename(prefix / "lib/libllama.a")
+    (prefix / "lib" / discovery.bundled().libraries[-1].name).rename(prefix / "lib/libllama.a")
     static = cli("doctor", "--engine", prefix)
     assert static.code == 125 and "-DBUILD_SHARED_LIBS=ON" in static.out
     monkeypatch.setenv("CC", "no-such-compiler")

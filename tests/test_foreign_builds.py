@@ -104,6 +104,14 @@ def test_real_offload_agrees_with_the_cpu_and_a_fallback_is_flagged(cli, vulkan)
         assert cli("check", *vulkan, "-k", "partial", "--strict").code == 0
 
 
+def test_a_named_device_is_the_one_that_runs(cli, vulkan):
+    done = cli("check", *vulkan[:4], "-k", "full", "--backend", "auto", "--device", "vulkan0")
+    run = done.case()["provenance"]["run"]
+    assert (run["backend"], len(run["devices"])) == ("vulkan", 1) and done.case()["parity"]
+    assert "in use)" in cli("doctor", *vulkan[2:]).out
+    assert cli("doctor", *vulkan[2:], "--device", "Vulkan1").code == 125
+
+
 def test_the_cpu_backend_of_a_gpu_build_uses_no_gpu(cli, vulkan, tiny, small):
     done = cli("check", tiny, *small, "--engine", vulkan[3], "--backend", "cpu")
     assert list(done.case()["provenance"]["run"]["ops"]) == ["cpu"] and done.json["platform"].startswith(

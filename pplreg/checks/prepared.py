@@ -21,7 +21,8 @@ _WORK_FOR_A_THREAD = 3e10  # parameters times tokens: about two seconds
 def whole_machine_job(engine: Engine, model: Model, case: Case) -> Job:
     """For a command that runs one thing at a time."""
     settings = replace(case.settings, threads=case.settings.threads or default_threads())
-    return Job(model.path, settings, engine.backend, tuple(sorted(case.env.items())), model.adapter)
+    env = tuple(sorted(case.env.items()))
+    return Job(model.path, settings, engine.backend, env, model.adapter, engine.named_devices)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pplreg.cli import outputs, streams
 from pplreg.cli.parser import SETTING_FLAGS
-from pplreg.commands.options import Options
+from pplreg.commands.options import Options, flag_words
 from pplreg.commands.workspace import Workspace
 from pplreg.core.errors import PplregError, UsageError
 from pplreg.core.result import Result
@@ -35,16 +35,19 @@ def _suite(arguments: Namespace) -> tuple[Suite, list[str]]:
         words = [
             word
             for name, value in given.items()
-            for word in (flags[name], str(value))[: 1 if isinstance(value, bool) else 2]
+            for word in ([flags[name]] if isinstance(value, bool) else flag_words(flags[name], value))
         ]
-        return single_case(model, **given), [model, *words]
+        return single_case(model, **given), [
+            *(flag_words("-m", model) if model.startswith("-") else [model]),
+            *words,
+        ]
     if arguments.command in ("score", "ladder"):
         raise UsageError(f"name a model, as in `pplreg {arguments.command} model.gguf -f wiki.test.raw`")
     if flags:
         raise UsageError(
             f"{next(iter(flags.values()))} goes with a MODEL. For a suite, set it in the suite's file."
         )
-    return load_suite("default" if named is None else named), ["--suite", named] if named else []
+    return load_suite("default" if named is None else named), flag_words("--suite", named) if named else []
 
 
 def _options(arguments: Namespace, suite_words: list[str]) -> Options:
@@ -136,7 +139,7 @@ def _deliver(result: Result, arguments: Namespace, paths: dict[str, Path]) -> in
     errors = [str(error) for error in saving.save(result, paths)]
     try:
         terminal.show(result, terminal.make_console())
-        print(annotations.render(result) if arguments.annotations else "", end="", flush=True)
+        streams.command_the_runner(annotations.render(result) if arguments.annotations else "")
     except OSError as error:
         streams.silence(sys.stdout)
         if isinstance(error, BrokenPipeError) and not errors:

@@ -36,7 +36,7 @@ def _interrupt(*_: object) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if arguments is None else arguments
-    with streams.harmless_stderr(), outputs.old_reports_set_aside(words):
+    with streams.guarded(), outputs.old_reports_set_aside(words):
         return _main(words)
 
 

@@ -131,6 +131,9 @@ def _engine(parser: argparse.ArgumentParser) -> None:
         help="auto, cpu, cuda, metal, vulkan, ...",
     )
     group.add_argument(
+        "-dev", "--device", metavar="A,B,...", help="the GPUs to use, as `doctor` names them, or `none`"
+    )
+    group.add_argument(
         "--timeout", type=float, metavar="SECONDS", help="without progress, before it counts as hung (120)"
     )
     group.add_argument("--strict", action="store_true", help="forbid every fallback")

@@ -1,14 +1,17 @@
-"""Standard streams that are closed or full must not change the exit code into that of a failure."""
+"""Standard streams. No text steers a CI runner, and none that cannot be written passes for a failed run."""
 
 import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import TextIO
 
 BROKEN_PIPE = 128 + signal.SIGPIPE
+# The first character of what GitHub, Azure or TeamCity would take for a command in a log.
+_COMMAND = re.compile(r"(?m)^[^\S\n]*:(?=:)|#(?=#\w*\[)")
 
 
 def silence(stream: TextIO) -> None:
@@ -17,31 +20,49 @@ def silence(stream: TextIO) -> None:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
-class _Forgiving(io.TextIOBase):
+class _Inert(io.TextIOBase):
     def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+        self.stream = stream
 
     @property
     def encoding(self) -> str:  # type: ignore[override]
-        return self._stream.encoding
+        return self.stream.encoding
 
     def isatty(self) -> bool:
-        return self._stream.isatty()
+        return self.stream.isatty()
+
+    def fileno(self) -> int:
+        return self.stream.fileno()
+
+    def write_as_is(self, text: str) -> None:
+        encoding = self.encoding or "utf-8"
+        self.stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        self.stream.flush()
 
     def write(self, text: str) -> int:
-        try:
-            self._stream.write(text)
-            self._stream.flush()
-        except OSError:
-            silence(self._stream)
+        self.write_as_is(_COMMAND.sub(lambda found: f"{found[0][:-1]}\\x{ord(found[0][-1]):x}", text))
         return len(text)
 
 
+class _Forgiving(_Inert):
+    """Standard error carries only progress and messages, so the run goes on without it."""
+
+    def write_as_is(self, text: str) -> None:
+        try:
+            super().write_as_is(text)
+        except OSError:
+            silence(self.stream)
+
+
+def command_the_runner(text: str) -> None:
+    assert isinstance(sys.stdout, _Inert)
+    sys.stdout.write_as_is(text)
+
+
 @contextmanager
-def harmless_stderr() -> Iterator[None]:
-    """It carries only progress and messages, so the run goes on without it."""
+def guarded() -> Iterator[None]:
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # closed: the next file to be opened would take its place
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: PTH123, SIM115
-    with redirect_stderr(_Forgiving(sys.stderr)):
+    with redirect_stdout(_Inert(sys.stdout)), redirect_stderr(_Forgiving(sys.stderr)):
         yield

@@ -41,7 +41,8 @@ def _engine(workspace: Workspace) -> Rows:
     yield "headers", ", ".join(map(str, engine.build.includes))
     yield "engine", str(engine.info)
     for device in engine.inventory.devices:
-        yield "device", f"{device.name}: {device.description} ({device.backend})"
+        facts = [device.backend, *["integrated"] * device.integrated, *["in use"] * (device in engine.gpus)]
+        yield "device", f"{device.name}: {device.description} ({', '.join(facts)})"
     yield "CPU features", " ".join(engine.inventory.cpu_features)
     yield "threads", str(default_threads())
     for backend in engine.idle_gpu_backends:

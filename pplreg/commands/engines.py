@@ -33,9 +33,10 @@ class Engines:
     def __call__(self, role: Role) -> Engine:
         with self._lock:
             if role not in self._found:
-                backend = "cpu" if role is Role.BUNDLED else self._options.backend
+                options = self._options
+                backend = "cpu" if role is Role.BUNDLED else options.backend
                 engine = self._found[role] = Engine(
-                    self._build(role), backend, self._options.timeout or DEFAULT_TIMEOUT
+                    self._build(role), backend, options.timeout or DEFAULT_TIMEOUT, options.device
                 )
                 if role is not Role.BUNDLED:  # one to find the devices, and one to tokenize
                     engine.start_early(on_cpu=not engine.may_use_gpu)

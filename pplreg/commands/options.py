@@ -8,13 +8,14 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
 
+from pplreg.core.backends import GPU_BACKENDS
 from pplreg.core.case import Case
 from pplreg.core.errors import UsageError, suggest
 from pplreg.core.records import first_problem
 from pplreg.engine.machine import slug
 from pplreg.inputs.suite import Suite
 
-BACKENDS = ("auto", "cpu", "cuda", "metal", "vulkan", "rocm", "sycl", "musa", "opencl", "cann", "webgpu")
+BACKENDS = ("auto", "cpu", *GPU_BACKENDS)
 _MOST_JOBS = 512
 
 
@@ -23,6 +24,11 @@ def _path_as_text(value: object) -> object:
 
 
 Name = Annotated[str, BeforeValidator(_path_as_text)]
+
+
+def flag_words(flag: str, value: object) -> list[str]:
+    """A value that starts with a dash would be read as another flag."""
+    return [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
 
 
 class Options(BaseModel):
@@ -39,6 +45,7 @@ class Options(BaseModel):
     against: Name | None = None
     baselines: Path = Path("baselines")
     backend: str = "auto"
+    device: tuple[str, ...] = ()
     timeout: float | None = None
     strict: bool = False
     exact: bool = False
@@ -64,6 +71,10 @@ class Options(BaseModel):
             given["select"] = (given["select"],)
         if isinstance(given.get("backend"), str):
             given["backend"] = given["backend"].lower()
+        if isinstance(given.get("device"), str):
+            given["device"] = tuple(name.strip() for name in given["device"].split(","))
+        if given.get("device") == ("none",) and given.get("backend", "auto") in ("auto", "cpu"):
+            given |= {"device": (), "backend": "cpu"}
         try:
             options = Options(**given)
         except ValidationError as error:
@@ -74,6 +85,8 @@ class Options(BaseModel):
     def _refuse_nonsense(self) -> None:
         if self.backend not in BACKENDS:
             raise UsageError(f"there is no backend {self.backend!r}; {suggest(slug(self.backend), BACKENDS)}")
+        if self.device and (self.backend == "cpu" or "none" in self.device):
+            raise UsageError("--device and --backend ask for both a GPU and the CPU alone. Drop one.")
         if self.timeout is not None and not 0 < self.timeout <= 1e6:
             raise UsageError(
                 f"--timeout is {self.timeout:g}, but must be over 0 and at most a million seconds"
@@ -97,6 +110,7 @@ class Options(BaseModel):
         compares = name in ("check", "locate")
         other_folder = name != "variance" and self.baselines != Options().baselines
         flags = {
+            "-k": case_id,
             "-f": self.corpus,
             "-t": self.threads,
             "--engine": self.engine,
@@ -104,7 +118,8 @@ class Options(BaseModel):
             "--against": self.against if compares else None,
             "--baselines": self.baselines if other_folder else None,
             "--backend": self.backend if self.backend != "auto" else None,
+            "--device": ",".join(self.device),
         }
-        words = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
+        words = [word for flag, value in flags.items() if value for word in flag_words(flag, value)]
         build = ["--build"] if self.build else []
-        return shlex.join(["pplreg", name, *self.suite_arguments, "-k", case_id, *words, *build])
+        return shlex.join(["pplreg", name, *self.suite_arguments, *words, *build])

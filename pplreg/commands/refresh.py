@@ -1,5 +1,6 @@
 """Records baselines: all of a run's, or none."""
 
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -10,9 +11,11 @@ from pplreg.commands.workspace import Workspace
 from pplreg.core.baseline import Baseline
 from pplreg.core.errors import PplregError
 from pplreg.core.result import CaseResult, Result, chunks_of
-from pplreg.inputs.suite import Suite
+from pplreg.inputs.suite import Suite, load_suite
 from pplreg.judge.decide import is_acceptable
 from pplreg.store.baselines import BaselineStore, size_budget
+
+_MOST_NAMED = 8
 
 
 def _as_baseline(case: CaseResult) -> Baseline:
@@ -38,12 +41,14 @@ def _review(store: BaselineStore, case: CaseResult) -> tuple[CaseResult, Baselin
     new = _as_baseline(case)
     old = store.replaceable(new.provenance.platform, new.corpus, new.case)
     unchanged = old is not None and _what_checks_read(old) == _what_checks_read(new)
-    reviewed = {
+    reviewed: dict[str, object] = {
         "update": "unchanged" if unchanged else "changed" if old else "new",
         "next_command": None,
         "baseline_ppl": old.trace.ppl if old else None,
         "chunks": chunks_of(new.trace, old.trace if old and old.identity == new.identity else None),
     }
+    if not old and (damage := store.damage(new.provenance.platform, new.corpus, new.case)):
+        reviewed["warnings"] = [*case.warnings, f"it replaces a baseline that cannot be read: {damage}"]
     return case.model_copy(update=reviewed), None if unchanged else new
 
 
@@ -79,10 +84,29 @@ def _accept(run: Result, store: BaselineStore) -> Result:
     return result.model_copy(update={"notes": [*result.notes, *notes]})
 
 
+def _leftovers(result: Result, store: BaselineStore) -> Iterator[str]:
+    """They are named and never deleted, since several suites may share a folder."""
+    places = sorted(
+        {(result.platform, case.corpus) for case in result.cases if result.platform and case.corpus}
+    )
+    for platform, corpus in places:
+        if store.others(platform, corpus, result.planned):
+            built_in = [case.id for case in load_suite("full").cases]
+            if names := store.others(platform, corpus, [*result.planned, *built_in]):
+                listed = ", ".join(names[:_MOST_NAMED]) + (" and more" if len(names) > _MOST_NAMED else "")
+                yield (
+                    f"{store.folder(platform, corpus)} holds baselines of cases that this suite lacks: "
+                    f"{listed}. Delete them, unless another suite uses them."
+                )
+
+
 def refresh(workspace: Workspace, suite: Suite) -> Result:
     store = BaselineStore(workspace.options.baselines)
     gate = Gate(workspace, suite, partial(lookup.to_replace, store), calibrate=True)
-    return _accept(each_case(workspace, "refresh", suite, gate), store)
+    result = _accept(each_case(workspace, "refresh", suite, gate), store)
+    if workspace.options.select or not suite.from_file:
+        return result
+    return result.model_copy(update={"notes": [*result.notes, *_leftovers(result, store)]})
 
 
 def accept(saved: Result, baselines: Path) -> Result:

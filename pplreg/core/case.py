@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from pplreg.core.backends import GPU_BACKENDS
 from pplreg.core.errors import suggest
 from pplreg.core.models import weight_type
 from pplreg.core.records import EngineInfo, Tolerance
@@ -35,6 +36,12 @@ def _setting(name: str) -> str:
     return name
 
 
+def _requirement(name: str) -> str:
+    if name not in (known := ("cpu", "gpu", "multi-gpu", *GPU_BACKENDS)):
+        raise ValueError(f"there is no requirement {name!r}; {suggest(name, known)}")
+    return name
+
+
 def _matches(patterns: tuple[str, ...], *names: str | None) -> bool:
     return not patterns or any(
         fnmatchcase(name.lower(), pattern.lower()) for name in names if name for pattern in patterns
@@ -54,7 +61,7 @@ class Case(BaseModel):
     offline_corpus: str | None = None
     settings: Settings = Settings()
     env: dict[Annotated[str, Field(pattern=r"^\w+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
-    requires: Literal["cpu", "gpu", "multi-gpu", "cuda", "metal", "vulkan", "rocm"] | None = None
+    requires: Annotated[str, AfterValidator(_requirement)] | None = None
     parity: tuple[TwinKind, ...] = get_args(TwinKind)
     # It runs without a baseline where the platform has others, and is skipped by an engine too old for it.
     optional: bool = False

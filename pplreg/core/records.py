@@ -3,13 +3,15 @@
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from pplreg.core.models import Model
 from pplreg.core.runs import RunInfo
 from pplreg.core.settings import Settings
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+# Nothing that is measured lies outside this range, and the square of any number inside it is finite.
+Limit = Annotated[Positive, AfterValidator(lambda value: min(max(value, 1e-30), 1e30))]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -20,11 +22,11 @@ class Record(BaseModel):
 class Tolerance(Record):
     """What a suite sets in place of calibrated limits."""
 
-    total: Positive | None = None  # percent of perplexity
-    chunk: Positive | None = None  # percent of perplexity
-    scatter: Positive | None = None  # times the noise floor
-    variance: Positive | None = None  # nats of scatter between reruns
-    floor: Positive | None = None  # nats: the highest noise floor to accept
+    total: Limit | None = None  # percent of perplexity
+    chunk: Limit | None = None  # percent of perplexity
+    scatter: Limit | None = None  # times the noise floor
+    variance: Limit | None = None  # nats of scatter between reruns
+    floor: Limit | None = None  # nats: the highest noise floor to accept
 
 
 class NoiseFloor(Record):

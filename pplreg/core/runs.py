@@ -29,6 +29,7 @@ class Job:
     backend: str
     env: tuple[tuple[str, str], ...] = ()
     adapter: Model | None = field(default=None, hash=False)
+    devices: tuple[str, ...] = ()  # those that --device names
 
 
 @dataclass(frozen=True)

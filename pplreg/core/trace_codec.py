@@ -33,6 +33,7 @@ def decode(data: bytes, likely: bool = False) -> Trace:
         digests = tuple(f"{int(digest):016x}" for digest in arrays.pop("digests"))
         first_position = int(arrays.pop("first_position")[0])
         shape = (len(digests), arrays["nll"].shape[1])
+        arrays = {name: array for name, array in arrays.items() if name in _PER_TOKEN | _PER_TOP_TOKEN}
         probes = LIKELY_TOKENS if likely else TOP_TOKENS
         for name, array in arrays.items():
             width = () if name in _PER_TOKEN else (probes if name.startswith("probe") else TOP_TOKENS,)

@@ -64,7 +64,7 @@ void pr_each_cpu_feature(on_text report) {
 
 struct pr_device {
     const char *name, *description, *backend;
-    int is_gpu;
+    int is_gpu, integrated;
 };
 
 int pr_device_count(void) { return (int)ggml_backend_dev_count(); }
@@ -76,6 +76,7 @@ void pr_device(int index, struct pr_device *out) {
     out->description = ggml_backend_dev_description(device);
     out->backend = ggml_backend_reg_name(ggml_backend_dev_backend_reg(device));
     out->is_gpu = type != GGML_BACKEND_DEVICE_TYPE_CPU && type != GGML_BACKEND_DEVICE_TYPE_ACCEL;
+    out->integrated = out->is_gpu && type != GGML_BACKEND_DEVICE_TYPE_GPU;
 }
 
 int64_t pr_device_memory_free(int index) {

@@ -5,23 +5,23 @@ import threading
 from functools import cached_property
 from pathlib import Path
 
+from pplreg.core.backends import GPU_BACKENDS
 from pplreg.core.errors import PplregError
 from pplreg.core.records import EngineInfo
 from pplreg.core.runs import Job
 from pplreg.core.trace import Array
 from pplreg.engine import native
 from pplreg.engine.build.contents import Contents
-from pplreg.engine.build.discovery import Build
+from pplreg.engine.build.discovery import Build, library_name
+from pplreg.engine.devices import choose_gpus
 from pplreg.engine.machine import platform_name
 from pplreg.engine.protocol import Device, Inventory
 from pplreg.engine.worker import Variables, Worker
 
-_BUILD_FLAGS = {"cuda": "GGML_CUDA", "metal": "GGML_METAL", "vulkan": "GGML_VULKAN", "rocm": "GGML_HIP"}
-
 
 class Engine:
-    def __init__(self, build: Build, backend: str, timeout: float) -> None:
-        self.build, self.timeout, self._asked = build, timeout, backend
+    def __init__(self, build: Build, backend: str, timeout: float, devices: tuple[str, ...] = ()) -> None:
+        self.build, self.timeout, self._asked, self.named_devices = build, timeout, backend, devices
         self.contents = Contents(build)
         self._launch = native.prepare(build)
         self._lock, self._reading = threading.RLock(), threading.Lock()
@@ -99,39 +99,35 @@ class Engine:
         )
 
     @cached_property
-    def backend(self) -> str:
+    def gpus(self) -> list[Device]:
         found = [device.backend for device in self.inventory.devices if device.is_gpu]
-        if self._asked == "auto":
-            return found[0] if found else "cpu"
-        if self._asked not in ("cpu", *found):
-            flag = _BUILD_FLAGS.get(self._asked, f"GGML_{self._asked.upper()}")
+        if self._asked not in ("auto", "cpu", *found):
             raise PplregError(
                 f"--backend {self._asked} was asked for, but the engine {self.build.name} has only "
-                f"{', '.join(dict.fromkeys(['cpu', *found]))}. Build it with -D{flag}=ON "
+                f"{', '.join(dict.fromkeys(['cpu', *found]))}. Build it with "
+                f"{GPU_BACKENDS[self._asked].cmake_option} "
                 f"(`nox -s perplexity -- --backend {self._asked}` does), and check the driver."
             )
-        return self._asked
+        return choose_gpus(self.inventory.devices, self._asked, self.named_devices)
+
+    @property
+    def backend(self) -> str:
+        return self.gpus[0].backend if self.gpus else "cpu"
 
     @property
     def idle_gpu_backends(self) -> list[str]:
         """GPU backends that were built in but found no device, so that `auto` fell back to the CPU."""
-        if self._asked != "auto" or self.backend != "cpu":
+        if self._asked != "auto" or self.gpus:
             return []
-        names = [path.stem.removeprefix("libggml-") for path in self.build.all_libraries()]
-        return [
-            name for name in names if name in ("cuda", "metal", "vulkan", "hip", "sycl", "musa", "opencl")
-        ]
-
-    @property
-    def gpus(self) -> list[Device]:
-        return [d for d in self.inventory.devices if d.is_gpu and d.backend == self.backend]
+        built = {library_name(path) for path in self.build.all_libraries()}
+        return [name for name, backend in GPU_BACKENDS.items() if f"ggml-{backend.library}" in built]
 
     @property
     def platform(self) -> str:
         return self.platform_of(self.backend)
 
     def platform_of(self, backend: str) -> str:
-        return platform_name(self.inventory, backend)
+        return platform_name(self.inventory, None if backend == "cpu" else self.gpus[0])
 
     def _text_worker(self) -> Worker:
         if not (self._reader and self._reader.alive):

@@ -97,7 +97,7 @@ class Executor:
         engine, job = self.engines(request.role), request.job
         return key_of(
             (engine.contents.fingerprint, engine.platform_of(job.backend), engine.contents.environment()),
-            (request.model.weights, request.tokens.digest, job.backend, job.env),
+            (request.model.weights, request.tokens.digest, job.backend, job.devices, job.env),
             (Identity.settings_of(job.settings, job.adapter), job.settings.threads),
             (request.batches, request.nudge, request.census, request.repeat),
         )

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from pplreg.engine.protocol import Inventory
+from pplreg.engine.protocol import Device, Inventory
 
 # Build options and x86 extensions that choose no kernel of their own: they do not make another platform.
 _NOT_PLATFORM = {"openmp", "repack", "aarch64_repack", "llamafile", "accelerate", "sse3", "ssse3", "bmi2"}
@@ -59,11 +59,10 @@ def architecture() -> str:
     return {"aarch64": "arm64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine().lower())
 
 
-def platform_name(inventory: Inventory, backend: str) -> str:
+def platform_name(inventory: Inventory, gpu: Device | None) -> str:
     """The backend and GPU, or the architecture, compiled CPU features and BLAS."""
-    if backend != "cpu":
-        gpu = next(device for device in inventory.devices if device.backend == backend)
-        return slug(f"{backend}-{gpu.description}")
+    if gpu:
+        return slug(f"{gpu.backend}-{gpu.description}")
     features = sorted({feature.lower() for feature in inventory.cpu_features} - _NOT_PLATFORM)
     blas = [f"blas-{device.description}" for device in inventory.devices if device.backend == "blas"]
     return slug("-".join(["cpu", architecture(), *features, *blas]))

@@ -12,7 +12,8 @@ from pathlib import Path
 from pplreg.core.errors import PplregError
 from pplreg.engine.build.discovery import Build
 from pplreg.engine.protocol import Launch
-from pplreg.store.files import cache_dir, key_of, made_once
+from pplreg.store.files import cache_dir, key_of
+from pplreg.store.seals import made_and_sealed
 
 _OPTIONAL_API = (
     "GGML_TENSOR_FLAG_COMPUTE",
@@ -47,7 +48,10 @@ def _compile(name: str, flags: list[str], includes: tuple[Path, ...] = (), heade
 
     def build(target: Path) -> None:
         command = [*compiler(), "-std=gnu11", "-shared", "-fPIC", "-w", *flags, *(f"-I{i}" for i in includes)]
-        done = subprocess.run([*command, source, "-o", target, "-lm"], capture_output=True, text=True)
+        one_disk = {**os.environ, "TMPDIR": str(target.parent)}  # so that a full one is recognized
+        done = subprocess.run(
+            [*command, source, "-o", target, "-lm"], capture_output=True, text=True, env=one_disk
+        )
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr.strip()]
             advice = "Check --headers; if they are right, pplreg does not know this engine's API yet"
@@ -57,7 +61,7 @@ def _compile(name: str, flags: list[str], includes: tuple[Path, ...] = (), heade
             )
 
     key = key_of(source.read_text(), flags, headers, sys.platform, platform.machine())
-    return made_once(cache_dir("native") / f"{name}-{key}.so", build)
+    return made_and_sealed(cache_dir("native") / f"{name}-{key}.so", build)
 
 
 def compile_reducer(vectorized: bool = True) -> Path:

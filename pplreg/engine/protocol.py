@@ -26,6 +26,7 @@ class Device:
     description: str
     backend: str  # cpu, blas, cuda, metal, vulkan, ...
     is_gpu: bool
+    integrated: bool = False
 
 
 @dataclass(frozen=True)

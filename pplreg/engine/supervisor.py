@@ -15,6 +15,7 @@ from pplreg.core.errors import PplregError, Unsupported
 from pplreg.core.runs import RunFailure
 from pplreg.core.trace import Trace
 from pplreg.engine.protocol import Launch
+from pplreg.store.files import refuse_full_disk
 
 DEFAULT_TIMEOUT = 120.0
 _START_TIMEOUT = 60.0  # a short --timeout is meant for kernels, not for loading a driver
@@ -115,6 +116,8 @@ class Child:
             if kind == "result":
                 return value
             if kind in ("error", "unsupported"):
+                if "did not take effect" in value:  # it was read from a log that may have been cut short
+                    refuse_full_disk(Path(tempfile.gettempdir()), "TMPDIR")
                 raise (PplregError if kind == "error" else Unsupported)(value)
             if kind == "fault":
                 raise self._died("crashed", f"gave up ({value})")

@@ -35,6 +35,7 @@ class Suite:
     name: str
     cases: tuple[Case, ...]
     built_in: bool = False
+    from_file: bool = False  # and not from one model on the command line
 
     def select(self, patterns: Sequence[str] = (), shard: tuple[int, int] | None = None) -> list[Case]:
         """A pattern is a whole id, else a glob, else a part of an id."""
@@ -179,7 +180,7 @@ def load_suite(name: str | Path) -> Suite:
             raise UsageError(f"{path} has over {MAX_CASES:,} cases. Split it.")
     if not cases:
         raise UsageError(f"{path} has no cases. Add a [[case]] with an id and a model.")
-    return Suite(str(name), tuple(cases.values()), built_in)
+    return Suite(str(name), tuple(cases.values()), built_in, from_file=True)
 
 
 def single_case(model: str, **values: Any) -> Suite:

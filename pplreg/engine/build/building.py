@@ -14,7 +14,8 @@ from pplreg.engine.build import discovery
 from pplreg.engine.build.discovery import Build
 from pplreg.engine.build.staleness import refuse_stale
 from pplreg.engine.machine import usable_cpus
-from pplreg.store.files import cache_dir, key_of, locked, made_once
+from pplreg.store.files import cache_dir, key_of, locked, refuse_full_disk
+from pplreg.store.seals import made_and_sealed
 
 _INHERITED = re.compile(
     r"(GGML|LLAMA|BLA)_\w+|(AMD)?GPU_TARGETS|CUDAToolkit_ROOT|CMAKE_(BUILD_TYPE|PREFIX_PATH|TOOLCHAIN_FILE"
@@ -54,6 +55,7 @@ def _run(command: list[str], log: Path, source: Path) -> None:
         ) as process:
             failed = process.wait()
     if failed:
+        refuse_full_disk(log.parent)
         lines = log.read_text(errors="replace").splitlines()
         errors = [line for line in lines if re.search(r"\berror\b", line, re.IGNORECASE)] or lines[-5:]
         raise PplregError(f"{source} does not build. The whole log is {log}\n" + "\n".join(errors[:5]))
@@ -61,6 +63,7 @@ def _run(command: list[str], log: Path, source: Path) -> None:
 
 def compile_checkout(source: Path, options: list[str], say: Say) -> Path:
     """Build the `llama` target incrementally, and return the build folder."""
+    discovery.refuse_unsupported(source)
     if not shutil.which("cmake"):
         raise PplregError("building an engine needs CMake. Install it, for example with `pip install cmake`.")
     folder = cache_dir("builds") / key_of(source, options)
@@ -145,5 +148,5 @@ def find_ref(ref: str, engine_name: str, say: Say) -> Build:
                 shutil.copytree(include, prefix / "include", dirs_exist_ok=True)
             shutil.copytree(made.backend_folder, prefix / "lib", symlinks=True)
 
-    prefix = made_once(cache_dir("refs") / f"{commit[:12]}-{key_of(options)}", install)
+    prefix = made_and_sealed(cache_dir("refs") / f"{commit[:12]}-{key_of(options)}", install)
     return replace(discovery.inspect(ref, prefix, None), commit=commit, dirty=False)

@@ -4,12 +4,10 @@ import os
 import re
 import threading
 from functools import cached_property
-from pathlib import Path
 
-import xxhash
-
+from pplreg.core.backends import GPU_BACKENDS
 from pplreg.engine.build.discovery import Build
-from pplreg.store.files import key_of
+from pplreg.store.files import digest_of, key_of
 
 _RUNTIME_VARIABLES = (
     "GGML_",
@@ -27,22 +25,14 @@ _SWITCH = re.compile(r"(GGML|LLAMA)_\w*(DISABLE\w*|SERIALIZE_SUBMISSIONS)")
 _LIKELIEST_SWITCHES = re.compile("FUSION|GRAPH|CONCURR|ASYNC")
 
 
-def _digest(path: Path) -> str:
-    digest = xxhash.xxh3_64()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):  # a GPU library can run to a gigabyte
-            digest.update(block)
-    return digest.hexdigest()
-
-
 class Contents:
     def __init__(self, build: Build) -> None:
-        self._paths = build.all_libraries()
+        self._paths = [*build.all_libraries(), *build.shaders()]
         self._reading = threading.Lock()  # or each case's thread reads the libraries for itself
 
     @cached_property
     def fingerprint(self) -> str:
-        return key_of([_digest(path) for path in self._paths])
+        return key_of([digest_of(path) for path in self._paths])
 
     @cached_property
     def _read_names(self) -> set[str]:
@@ -70,6 +60,6 @@ class Contents:
 
     def switches(self, backend: str) -> list[str]:
         """The engine's own variables that turn an optimization of this backend off."""
-        own = {"vulkan": "VK", "rocm": "CUDA"}.get(backend, backend.upper())
-        names = [n for n in self._names if _SWITCH.fullmatch(n) and n.startswith((f"GGML_{own}_", "LLAMA_"))]
+        own = GPU_BACKENDS[backend].variables if backend in GPU_BACKENDS else f"GGML_{backend.upper()}_"
+        names = [n for n in self._names if _SWITCH.fullmatch(n) and n.startswith((own, "LLAMA_"))]
         return sorted(names, key=lambda name: (not _LIKELIEST_SWITCHES.search(name), name))

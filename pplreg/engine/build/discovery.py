@@ -3,15 +3,14 @@
 import importlib.util
 import re
 import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from pplreg.core.errors import PplregError
 
-SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
 BUNDLED = "bundled"
 _LIBRARY_FOLDERS = (".", "bin", "lib", "lib64", "bin/Release", "bin/RelWithDebInfo", "bin/Debug")
+_SUFFIXES = (".so", ".dylib")
 
 
 class HeadersMissing(PplregError):
@@ -31,8 +30,17 @@ class Build:
 
     def all_libraries(self) -> list[Path]:
         """With the loadable backends, each file once."""
-        loadable = sorted(self.backend_folder.glob("libggml-*.so"))
+        loadable = sorted(self.backend_folder.glob("libggml-*.so"))  # on macOS too
         return list({path.resolve(): path for path in (*self.libraries, *loadable)}.values())
+
+    def shaders(self) -> list[Path]:
+        """Metal's kernels, where the build does not embed them."""
+        return sorted(self.backend_folder.glob("*.metallib"))
+
+
+def library_name(path: Path) -> str:
+    """As ggml-base for libggml-base.so.1 and for libggml-base.1.2.dylib."""
+    return re.sub(r"^lib|(\.\d+)*\.(so|dylib)(\.\d+)*$", "", path.name)
 
 
 def git(folder: Path, *arguments: str) -> str | None:
@@ -60,9 +68,9 @@ def _source_of(build_folder: Path) -> Path | None:
     return next((folder for folder in (*named, build_folder.parent) if is_checkout(folder)), None)
 
 
-def library_folder(root: Path) -> Path | None:
-    folders = (root / name for name in _LIBRARY_FOLDERS)
-    return next((folder for folder in folders if (folder / f"libllama{SUFFIX}").exists()), None)
+def _libllama(root: Path) -> Path | None:
+    paths = (root / name / f"libllama{suffix}" for name in _LIBRARY_FOLDERS for suffix in _SUFFIXES)
+    return next((path for path in paths if path.exists()), None)
 
 
 def layout(root: Path) -> tuple[Path | None, Path | None]:
@@ -78,7 +86,7 @@ def layout(root: Path) -> tuple[Path | None, Path | None]:
     ]
     configured_folders = [folder for folder in folders if (folder / "CMakeCache.txt").is_file()]
     builds = [
-        folder for folder in folders if folder.name != "bin" and library_folder(folder)
+        folder for folder in folders if folder.name != "bin" and _libllama(folder)
     ] or configured_folders
     if len(builds) > 1:
         names = ", ".join(str(folder.relative_to(root)) for folder in builds)
@@ -86,16 +94,16 @@ def layout(root: Path) -> tuple[Path | None, Path | None]:
     return root, builds[0] if builds else None
 
 
-def _libraries(folder: Path) -> tuple[Path, ...]:
-    base, ggml, llama = (folder / f"lib{name}{SUFFIX}" for name in ("ggml-base", "ggml", "llama"))
+def _libraries(llama: Path) -> tuple[Path, ...]:
+    folder, suffix = llama.parent, llama.suffix
+    base, ggml = (folder / f"lib{name}{suffix}" for name in ("ggml-base", "ggml"))
     for path in (base, ggml):
         if not path.exists():
             raise PplregError(f"{folder} has no {path.name}. Build the `llama` target, or pass --build.")
     # A linked backend is named inside libggml. The others are loadable, and ggml picks among them.
     names = ggml.read_bytes()
-    linked = [
-        p for p in sorted(folder.glob(f"libggml-*{SUFFIX}")) if p != base and f"{p.stem}.".encode() in names
-    ]
+    unversioned = (p for p in sorted(folder.glob(f"libggml-*{suffix}")) if p.stem == f"lib{library_name(p)}")
+    linked = [p for p in unversioned if p != base and f"{p.stem}.".encode() in names]
     return (base, *linked, ggml, llama)
 
 
@@ -108,6 +116,17 @@ def _includes(roots: list[Path]) -> tuple[Path, ...] | None:
     return None
 
 
+def refuse_unsupported(root: Path) -> None:
+    """Told from the headers, so that nobody waits for a build that cannot be loaded."""
+    headers = (folder / "ggml-backend.h" for folder in _includes([root]) or ())
+    if any(path.is_file() and b"ggml_backend_dev_count" not in path.read_bytes() for path in headers):
+        raise PplregError(
+            f"{root} is not supported: its ggml has no registry of devices, through which pplreg chooses a "
+            "backend and sees where each op runs. That is so of ik_llama.cpp, and of llama.cpp before "
+            "October 2024. Name a later llama.cpp, or use that project's own llama-perplexity."
+        )
+
+
 def _installed_version(prefixes: list[Path]) -> dict[str, str]:
     for prefix in prefixes:
         for config in prefix.glob("lib*/cmake/llama/llama-config.cmake"):
@@ -116,17 +135,18 @@ def _installed_version(prefixes: list[Path]) -> dict[str, str]:
 
 
 def inspect(name: str, built: Path, source: Path | None, headers: Path | None = None) -> Build:
-    folder = library_folder(built)
-    if folder is None:
+    refuse_unsupported(headers or source or built)
+    if not (llama := _libllama(built)):
         if any(any(built.glob(f"{place}/libllama.a")) for place in ("src", "lib", "lib64")):
             raise PplregError(
                 f"{built} is a static build, which cannot be loaded. Configure it with "
                 "-DBUILD_SHARED_LIBS=ON, or pass --build to have a shared copy built outside your tree."
             )
         raise PplregError(
-            f"no libllama{SUFFIX} in {built}. Name a llama.cpp checkout, its build folder or an install "
-            "prefix; if the build is unfinished, finish it or pass --build."
+            f"no libllama.so or libllama.dylib in {built}. Name a llama.cpp checkout, its build folder "
+            "or an install prefix; if the build is unfinished, finish it or pass --build."
         )
+    folder = llama.parent
     prefixes = [built, folder.parent]
     includes = _includes([headers] if headers else [source] if source else prefixes)
     if includes is None:
@@ -141,7 +161,7 @@ def inspect(name: str, built: Path, source: Path | None, headers: Path | None = 
     if source and (source / ".git").exists() and (commit := git(source, "rev-parse", "HEAD")):
         dirty = bool(git(source, "status", "--porcelain", "--untracked-files=no"))
     return Build(
-        name, _libraries(folder), backend_folder, includes, source, commit, dirty, installed.get("VERSION")
+        name, _libraries(llama), backend_folder, includes, source, commit, dirty, installed.get("VERSION")
     )
 
 

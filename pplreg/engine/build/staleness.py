@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from pplreg.core.backends import GPU_BACKENDS
 from pplreg.core.errors import PplregError
-from pplreg.engine.build.discovery import Build
+from pplreg.engine.build.discovery import Build, library_name
 
 _HEADERS = {".h", ".hpp", ".inc"}
 _SOURCES = _HEADERS | {".c", ".cpp", ".cu", ".cuh", ".m", ".mm", ".metal", ".comp", ".glsl", ".cl", ".wgsl"}
-_ALSO_BUILT_AS = {"ggml-cuda": ("ggml-hip", "ggml-musa")}
 
 
 def _sources(checkout: Path) -> Iterator[Path]:
@@ -23,7 +23,11 @@ def _libraries_made_from(source: Path, built: dict[str, int]) -> list[str]:
     if source.parts[0] != "ggml":
         return ["llama"]
     if len(source.parts) > 3 and source.parts[2].startswith("ggml-"):
-        backends = (source.parts[2], *_ALSO_BUILT_AS.get(source.parts[2], ()))
+        folder = source.parts[2]
+        others = (
+            f"ggml-{each.library}" for each in GPU_BACKENDS.values() if f"ggml-{each.sources}" == folder
+        )
+        backends = (folder, *others)
         return [name for name in built if name.startswith(backends)]
     return list(built) if source.suffix in _HEADERS else ["ggml-base", "ggml"]
 
@@ -31,7 +35,7 @@ def _libraries_made_from(source: Path, built: dict[str, int]) -> list[str]:
 def refuse_stale(build: Build) -> None:
     if build.source is None:
         return
-    built = {path.stem.removeprefix("lib"): path.stat().st_mtime_ns for path in build.all_libraries()}
+    built = {library_name(path): path.stat().st_mtime_ns for path in build.all_libraries()}
     for path in _sources(build.source):
         names = _libraries_made_from(path.relative_to(build.source), built)
         if names and path.stat().st_mtime_ns > max(built[name] for name in names):

@@ -116,7 +116,10 @@ class Context:
         self._api.pr_clear(self.handle)
 
     def edit(self, edit: Edit) -> None:
-        if not self._api.pr_edit(self.handle, edit.action.encode(), edit.sequence, edit.argument):
+        start = log.mark()
+        done = self._api.pr_edit(self.handle, edit.action.encode(), edit.sequence, edit.argument)
+        self._refuse_failed_work(start)
+        if not done:
             raise Unsupported(
                 f"the engine cannot {edit.action} this model's cache. Choose another cache_op, or drop it."
             )
@@ -134,13 +137,24 @@ class Context:
             raise PplregError(
                 f"the engine has no room for this batch: {log.reason(log.since(start))}. Use a smaller one."
             )
+        self._refuse_failed_work(start)
         if status:
             raise ComputeFailure(f"decoding failed with status {status}")
 
     def logits(self) -> int:
         """The address of the last call's logits, valid until the next call."""
+        start = log.mark()
         address: int = self._api.pr_logits(self.handle)
+        self._refuse_failed_work(start)
         return address
+
+    def _refuse_failed_work(self, start: int) -> None:
+        """After each call that may wait for the device."""
+        if not (failure := log.failed_command_buffer(log.since(start))):
+            return
+        if "OutOfMemory" in failure:
+            raise PplregError(f"the GPU ran out of memory: {failure}. Use a smaller context or batch.")
+        raise ComputeFailure(failure)
 
     def close(self) -> None:
         self._api.pr_close_context(self.handle)

@@ -19,7 +19,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class DeviceFacts(c.Structure):
-    _fields_ = (*_fields(TEXT, "name description backend"), ("is_gpu", INT))
+    _fields_ = (*_fields(TEXT, "name description backend"), *_fields(INT, "is_gpu integrated"))
 
 
 class Vocabulary(c.Structure):
@@ -193,4 +193,6 @@ class Library:
         name, description, backend = (
             text.decode(errors="replace").strip() for text in (facts.name, facts.description, facts.backend)
         )
-        return Device(index, name, description, backend_of(backend), bool(facts.is_gpu))
+        return Device(
+            index, name, description, backend_of(backend), bool(facts.is_gpu), bool(facts.integrated)
+        )

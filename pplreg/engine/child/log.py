@@ -15,6 +15,7 @@ _NOT_UNDERSTOOD = re.compile(
     r"unknown model architecture|invalid ggml type|hyperparameters|missing tensor|' not found"
     r"|wrong (shape|number)|invalid type"
 )
+_FAILED_BUFFER = re.compile(r"command buffer \d+ failed with status.*(\nerror: .*)?")
 
 
 def mark() -> int:
@@ -31,6 +32,12 @@ def reason(log: str) -> str:
     lines = log.strip().splitlines()
     telling = [line for line in lines[-12:] if _ERROR_LINE.search(line)] or lines[-2:]
     return "; ".join(line.strip() for line in telling[:2])
+
+
+def failed_command_buffer(log: str) -> str | None:
+    """Metal tells of one only here, and then fails the next graph, if there is a next."""
+    found = _FAILED_BUFFER.search(log)
+    return found and found[0].replace("\nerror:", ":")
 
 
 def refusal(log: str) -> PplregError:

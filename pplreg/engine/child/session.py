@@ -22,6 +22,7 @@ from pplreg.engine.child.model import Model
 from pplreg.engine.child.nodes import Hook, Nudger
 from pplreg.engine.child.scoring import Scorer, Tap
 from pplreg.engine.child.watching import Watcher
+from pplreg.engine.devices import choose_gpus
 from pplreg.engine.protocol import Device, Inventory, Launch, Message, Sighting, Watch
 
 _OVERLAP_LOGIT_BYTES = 1 << 30  # each further context holds another buffer of logits
@@ -87,6 +88,7 @@ class Session:
         wanted = (
             job.model,
             job.backend,
+            job.devices,
             settings.gpu_layers,
             settings.split_mode,
             settings.repack,
@@ -97,7 +99,7 @@ class Session:
         if self._model:
             self._model.close()
             self._model = None
-        gpus = [d for d in self.library.inventory.devices if d.is_gpu and d.backend == job.backend]
+        gpus = choose_gpus(self.library.inventory.devices, job.backend, job.devices)
         if job.backend != "cpu" and not gpus:
             raise PplregError(f"this process sees no {job.backend} device. Check the case's variables.")
         gpus = gpus[:1] if settings.split_mode == "none" else gpus

@@ -1,0 +1,151 @@
+"""Macs, integrated GPUs and forks. What cannot be had here is laid out as llama.cpp's source says."""
+
+import json
+import runpy
+import shutil
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from pplreg.commands.options import Options
+from pplreg.core.backends import GPU_BACKENDS
+from pplreg.core.errors import PplregError
+from pplreg.engine.build import building, discovery
+from pplreg.engine.build.contents import Contents
+from pplreg.engine.devices import choose_gpus
+from pplreg.engine.engine import Engine
+from pplreg.engine.protocol import Device
+
+NAMES = ("ggml-base", "ggml-cpu", "ggml", "llama")
+
+
+def as_cmake_does_for_macos(folder, name, content):
+    (folder / f"lib{name}.1.2.3.dylib").write_bytes(content)
+    (folder / f"lib{name}.1.dylib").symlink_to(f"lib{name}.1.2.3.dylib")
+    (folder / f"lib{name}.dylib").symlink_to(f"lib{name}.1.dylib")
+
+
+@pytest.fixture
+def mac(cli, prefix):
+    """A built checkout. No library can be found by its own name, so they load only in the right order."""
+    if sys.platform != "linux":
+        pytest.skip("it renames ELF libraries")
+    root = Path("mac").absolute()
+    shutil.copytree(prefix / "include", root / "include")
+    for source in ("CMakeLists.txt", "ggml/src/ggml.c", "ggml/src/ggml-cpu/ops.cpp", "build/CMakeCache.txt"):
+        (root / source).parent.mkdir(parents=True, exist_ok=True)
+        (root / source).touch()
+    (root / "build/bin").mkdir()
+    for name in NAMES:
+        as_cmake_does_for_macos(root / "build/bin", name, (prefix / f"lib/lib{name}.so").read_bytes())
+    return root
+
+
+@pytest.mark.parametrize("folder", [".", "build", "build/bin"])
+def test_a_macs_build_is_found_and_loaded(cli, suite, mac, folder):
+    build = building.find(str(mac / folder), None, False, print)
+    assert [path.name for path in build.all_libraries()] == [f"lib{name}.dylib" for name in NAMES]
+    assert cli("check", *suite, "-k", "whole", "--engine", mac / folder).verdicts == {"whole": "identical"}
+
+
+def test_a_macs_stale_build_is_refused(cli, mac):
+    (mac / "ggml/src/ggml-cpu/ops.cpp").write_text("// edited")
+    assert "ops.cpp is newer than libggml-cpu," in cli("doctor", "--engine", mac).out
+
+
+def test_a_macs_backends_are_linked_or_loadable(mac):
+    folder = mac / "build/bin"
+    for name in ("ggml-metal", "ggml-blas"):
+        as_cmake_does_for_macos(folder, name, b"")
+    (folder / "libggml-cpu-apple_m2_m3.so").touch()
+    (folder / "libggml.dylib").write_bytes(b"@rpath/libggml-base.1.dylib\0@rpath/libggml-metal.1.dylib\0")
+    build = building.find(str(mac), None, False, print)
+    assert list(map(discovery.library_name, build.libraries)) == ["ggml-base", "ggml-metal", "ggml", "llama"]
+    assert build.all_libraries()[-1].name == "libggml-cpu-apple_m2_m3.so"
+
+
+def test_shaders_beside_the_libraries_are_part_of_the_engine(mac):
+    def fingerprint(shaders):
+        (mac / "build/bin/default.metallib").write_bytes(shaders)
+        return Contents(building.find(str(mac), None, False, print)).fingerprint
+
+    assert fingerprint(b"before") != fingerprint(b"after")
+
+
+def test_a_version_is_no_part_of_a_librarys_name():
+    files = ["libggml-base.so.1.2", "libggml-base.1.2.dylib", "libggml-cpu-armv8.2_1.so"]
+    assert [discovery.library_name(Path(name)) for name in files] == [
+        *["ggml-base"] * 2,
+        "ggml-cpu-armv8.2_1",
+    ]
+
+
+@pytest.mark.parametrize("when", ["at-synchronize", "at-logits"])
+@pytest.mark.parametrize(
+    ("cause", "code", "words"),
+    [("page-fault", 1, "failed with status 5"), ("no-memory", 125, "out of memory")],
+)
+def test_a_failed_command_buffer_in_the_last_call_is_not_scored(cli, tiny, faulty, when, cause, code, words):
+    flags = ["-f", "sample", "-c", 64, "-b", 64, "-t", 1, "--chunks", 1]
+    done = cli("score", tiny, *flags, "--engine", faulty, fault=f"{when} {cause}")
+    assert done.code == code and words in done.text and "Final estimate" not in done.out
+
+
+DEVICES = (
+    Device(0, "Vulkan0", "built in", "vulkan", is_gpu=True, integrated=True),
+    Device(1, "SYCL0", "built in", "sycl", is_gpu=True, integrated=True),
+    Device(2, "CUDA0", "a card", "cuda", is_gpu=True),
+    Device(3, "Vulkan1", "a card", "vulkan", is_gpu=True),
+    Device(4, "Vulkan2", "another card", "vulkan", is_gpu=True),
+    Device(5, "CPU", "", "cpu", is_gpu=False),
+)
+
+
+@pytest.mark.parametrize(
+    ("devices", "backend", "names", "chosen"),
+    [
+        (DEVICES, "auto", (), ["CUDA0"]),
+        (DEVICES, "vulkan", (), ["Vulkan1", "Vulkan2"]),
+        (DEVICES, "sycl", (), ["SYCL0"]),
+        (DEVICES[:2], "auto", (), ["Vulkan0"]),
+        (DEVICES, "auto", ("vulkan2", "Vulkan0", "Vulkan2"), ["Vulkan2", "Vulkan0"]),
+        (DEVICES, "cpu", ("CUDA0",), []),  # the CPU twin of a case on a named GPU
+    ],
+)
+def test_an_integrated_gpu_serves_only_alone_or_when_named(devices, backend, names, chosen):
+    assert [gpu.name for gpu in choose_gpus(devices, backend, names)] == chosen
+
+
+@pytest.mark.parametrize(("names", "words"), [(["CUDA1"], "mean 'CUDA0'"), (["CUDA0", "SYCL0"], "mixes")])
+def test_wrong_devices_are_refused(names, words):
+    with pytest.raises(PplregError, match=words):
+        choose_gpus(DEVICES, "auto", names)
+
+
+def test_device_on_the_command_line(cli, tiny, small):
+    assert cli("score", tiny, *small, "-dev", "none", "--backend", "auto").json["platform"].startswith("cpu-")
+    absent = cli("score", tiny, *small, "--device", "Other9", "--backend", "auto")
+    assert absent.code == 125 and "--device Other9 is no GPU of this engine" in absent.text
+    assert cli("score", tiny, *small, "--device", "CUDA0", "--backend", "cpu").code == 2
+    assert Options.of(device="CUDA1, CUDA0").command("locate", "x").endswith("--device CUDA1,CUDA0")
+
+
+@pytest.mark.parametrize("flags", [[], ["--build"], ["--against", "bundled"]])
+def test_a_fork_without_devices_is_refused_before_any_build(cli, suite, mac, flags, monkeypatch):
+    (mac / "include/ggml-backend.h").write_text("size_t ggml_backend_reg_get_count(void);\n")
+    for path in mac.glob("build/bin/libggml-*"):
+        path.unlink()
+    monkeypatch.setattr(building, "_run", pytest.fail)
+    done = cli("check", *suite, "--engine", mac, *flags)
+    assert done.code == 125 and "ik_llama.cpp" in done.out and "--build" not in json.dumps(done.case())
+
+
+def test_nox_builds_the_backend_that_the_advice_names():
+    cmake_arguments = runpy.run_path(str(Path(__file__).parents[1] / "noxfile.py"))["cmake_arguments"]
+    added = {name: set(cmake_arguments(name)) - set(cmake_arguments("cpu")) for name in GPU_BACKENDS}
+    assert added["rocm"] == {"-DGGML_HIP=ON"} and all(len(options) == 1 for options in added.values())
+    with closing(Engine(discovery.bundled(), "sycl", 60)) as engine, pytest.raises(PplregError) as refusal:
+        _ = engine.backend
+    assert f"with {added['sycl'].pop()} (`nox -s perplexity -- --backend sycl` does)" in str(refusal.value)
