@@ -25,6 +25,9 @@ ROOT = Path(__file__).parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 ENGINE = next(name for name in PROJECT["dependencies"] if name.startswith("llama-cpp-python"))
 GPU_BACKENDS = runpy.run_path(str(ROOT / "pplreg/core/backends.py"))["GPU_BACKENDS"]
+# Packages are installed without bytecode, as little of pandas and datasets is ever imported. What is imported
+# must be kept, or each of the engine's many processes would compile it again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def wanted_backend(arguments: list[str]) -> str:
@@ -101,7 +104,7 @@ def install(session: nox.Session, *extras: str) -> None:
     if not marker.exists() or marker.read_text(encoding="utf-8") != state:
         marker.unlink(missing_ok=True)
         session.install("--force-reinstall", "--no-deps", str(wheel))
-        session.install("--editable", f".[{','.join(extras)}]" if extras else ".")
+        session.install("--no-compile", "--editable", f".[{','.join(extras)}]" if extras else ".")
         marker.write_text(state, encoding="utf-8")
 
 
@@ -148,7 +151,7 @@ def tests(session: nox.Session) -> None:
 def lint(session: nox.Session) -> None:
     """ruff on all code; strict mypy and the layers on the source. It needs no engine."""
     needs = [name for name in PROJECT["dependencies"] if name != ENGINE]
-    session.install(*needs, *PROJECT["optional-dependencies"]["lint"])
+    session.install("--no-compile", *needs, *PROJECT["optional-dependencies"]["lint"])
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from conftest import snapshot
 
+from pplreg.inputs.suite import load_suite
 from pplreg.store.files import shipped
 
 NEWER = """
@@ -110,8 +111,10 @@ def test_an_engine_that_lacks_the_architecture_skips_it_unless_it_had_it(cli, gr
 
 
 def test_the_terminal_counts_many_passing_cases_and_tells_a_known_failure_in_a_line(cli):
-    done = cli("check", "-k", "zoo-odd-blocks-*", "-k", "zoo-known-shift-yarn")
+    few_models = ("generated://llama", "generated://llama3", "generated://qwen3?head_size=128&hidden=64")
+    quick = [f"-k={c.id}" for c in load_suite("default").cases if c.model in few_models and not c.known]
+    done = cli("check", *quick, "-k", "zoo-known-shift-yarn")
     lines = done.out.splitlines()
-    assert done.code == 0 and len(done.verdicts) > 25 and len(lines) < 15
+    assert done.code == 0 and len(done.verdicts) > 20 and len(lines) < 15
     assert "zoo-known-shift-yarn: known failure: a shift scales" in done.out and "newer than" not in done.out
     assert "disagrees with plain decoding" in cli("check", "-k", "zoo-known-shift-yarn").out

@@ -21,6 +21,7 @@ from pplreg.engine.pool import MOST_ON_A_GPU
 from pplreg.inputs.suite import Suite
 
 _MOST_JOBS = 16  # unless --jobs asks for more
+_MOST_GENERATING = 4  # each holds its largest tensor in memory several times over
 _CORES_FOR_A_TWIN = 4  # about
 
 
@@ -86,6 +87,7 @@ class Gate:
         order = _grouped(cases)
         # A long case must not be left to run alone at the end.
         if jobs > 1 and not workspace.options.fail_fast:
+            workspace.prepare.generate_side_by_side(cases, min(jobs, _MOST_GENERATING))
             order = _grouped(sorted(cases, key=self._work, reverse=True))
         return sorted(order, key=lambda case: case.id not in self.first), jobs
 

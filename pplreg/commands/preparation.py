@@ -2,7 +2,9 @@
 
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
 from pathlib import Path
 
 from pplreg.checks.prepared import PreparedCase
@@ -17,7 +19,7 @@ from pplreg.core.runs import Role, Tokens
 from pplreg.core.trace import Array
 from pplreg.engine.engine import Engine
 from pplreg.inputs.corpus import Corpus, CorpusUnreachable, load_corpus
-from pplreg.inputs.models import ModelStore, headers_of
+from pplreg.inputs.models import GENERATED, ModelStore, headers_of
 
 DEFAULT_CHUNKS = 4
 _OFFLINE_PATIENCE = 15.0
@@ -32,7 +34,7 @@ class Preparer:
         progress: Progress,
         note: Callable[[str], None],
     ) -> None:
-        self._options, self._engines, self._models = options, engines, models
+        self._options, self._engines, self._model = options, engines, cache(models.get)
         self._progress, self._note = progress, note
         self._lock = threading.Lock()
         self._corpora: dict[str, Corpus | PplregError] = {}
@@ -59,8 +61,16 @@ class Preparer:
             return self._corpus(self._options.corpus, None)
         return self._corpus(case.corpus, None if self._options.strict else case.offline_corpus)
 
+    def generate_side_by_side(self, cases: Sequence[Case], jobs: int) -> None:
+        """A first run makes hundreds of models. Any error is met again when its case is prepared."""
+        threads = ThreadPoolExecutor(jobs)
+        try:
+            wait([threads.submit(self.model, case) for case in cases if case.model.startswith(GENERATED)])
+        finally:
+            threads.shutdown(cancel_futures=True)
+
     def model(self, case: Case) -> Model:
-        model = self._models.get(case.model, case.quantize, case.imatrix, case.lora)
+        model = self._model(case.model, case.quantize, case.imatrix, case.lora)
         if (longest := model.facts.longest_context) and case.settings.ctx_size > longest:
             raise PplregError(
                 f"the model has {longest} positions, so ctx_size {case.settings.ctx_size} is too "
