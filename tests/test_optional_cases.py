@@ -111,7 +111,7 @@ def test_an_engine_that_lacks_the_architecture_skips_it_unless_it_had_it(cli, gr
 
 
 def test_the_terminal_counts_many_passing_cases_and_tells_a_known_failure_in_a_line(cli):
-    few_models = ("generated://llama", "generated://llama3", "generated://qwen3?head_size=128&hidden=64")
+    few_models = [f"generated://{name}" for name in ("llama", "llama3", "phi2", "gpt-oss", "recurrent")]
     quick = [f"-k={c.id}" for c in load_suite("default").cases if c.model in few_models and not c.known]
     done = cli("check", *quick, "-k", "zoo-known-shift-yarn")
     lines = done.out.splitlines()
