@@ -16,6 +16,7 @@ class Node:
     shape: tuple[int, ...]
     backend: str
     masks: bool  # its output is a mask, or has one added
+    layout: str  # its parameters, and the shapes of its inputs
     reads_previous: bool  # it takes the output of the op just before, so the two could be fused
 
 

@@ -355,8 +355,9 @@ float *pr_logits(struct pr_context *context) { return llama_get_logits(context->
 struct pr_tensor {
     const char *op, *name, *type, *buffer;
     int64_t shape[4];
-    size_t strides[4], bytes;
-    struct ggml_tensor *sources[4];
+    size_t strides[4], bytes, block_bytes, row_bytes, offset;
+    struct ggml_tensor *viewed, *sources[8];
+    char parameters[64];
 };
 
 // "NONE" for a node on a branch that this batch does not take: its output is stale memory.
@@ -374,10 +375,15 @@ void pr_describe(struct ggml_tensor *tensor, struct pr_tensor *out) {
     out->type = ggml_type_name(tensor->type);
     out->buffer = buffer ? ggml_backend_buffer_name(buffer) : "";
     out->bytes = ggml_nbytes(tensor);
+    out->block_bytes = ggml_type_size(tensor->type);
+    out->row_bytes = tensor->ne[0] / ggml_blck_size(tensor->type) * out->block_bytes;
+    out->viewed = tensor->view_src;
+    out->offset = tensor->view_src ? tensor->view_offs : 0;
+    memcpy(out->parameters, tensor->op_params, sizeof out->parameters);
+    memcpy(out->sources, tensor->src, sizeof out->sources);
     for (int i = 0; i < 4; i++) {
         out->shape[i] = tensor->ne[i];
         out->strides[i] = tensor->nb[i];
-        out->sources[i] = tensor->src[i];
     }
 }
 

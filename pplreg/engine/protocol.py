@@ -36,6 +36,22 @@ class Inventory:
 
 
 @dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Which nodes to compute again exactly."""
+
+    keys: frozenset[str]
+    weights: dict[str, StoredTensor]
+    seconds: float  # after which only the first node of each op, types and shape is taken
+
+
+@dataclass(frozen=True)
 class Watch:
     """What to do at the nodes of one pass."""
 
@@ -47,6 +63,7 @@ class Watch:
     send_to: Path | None = None  # a pipe that takes each output
     receive_from: Path | None = None  # a pipe that gives the reference's outputs
     marker: Path | None = None  # a file that holds the last node started, and survives a crash
+    audit: Audit | None = None  # it needs a stop at every node
 
 
 @dataclass
@@ -59,6 +76,7 @@ class Sighting:
     output: Array | None = None
     nonfinite: tuple[Node, NodeError | None] | None = None
     errors: list[tuple[Node, NodeError]] = field(default_factory=list)
+    allowed: dict[str, float] = field(default_factory=dict)  # for each audited node, what rounding explains
 
 
 def backend_of(name: str) -> str:

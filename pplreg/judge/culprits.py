@@ -15,6 +15,8 @@ _MAY_ROUND_TO_HALF = ("MUL_MAT", "FLASH_ATTN", "GELU", "GEGLU", "SET_ROWS", "CPY
 _ROPE_ANGLES = 3e-4  # a single-precision angle of thousands of radians
 _WORST_ROW, _GAIN = 10, 0.25  # as multiples of the allowance for the whole tensor
 
+Judged = tuple[Node, NodeError, float]  # with the error that rounding explains
+
 
 def allowance(node: Node, same_platform: bool) -> float:
     narrow = set(node.input_types) - {"f32", "f16", "i32", "i64"}
@@ -33,7 +35,8 @@ def span_allowance(nodes: Sequence[Node], same_platform: bool) -> float:
 def times_rounding(error: NodeError, allowed: float) -> float:
     """Over 1, rounding does not explain it. Rounding scatters, so a plain scaling shows much sooner."""
     scatter = max(error.overall, error.worst_row / _WORST_ROW) / allowed
-    return max(scatter, abs(error.gain) / min(_GAIN * allowed, _LARGEST_GAIN))
+    # Coarse rounding flushes small values to zero, which shrinks a row by the square of its error.
+    return max(scatter, abs(error.gain) / max(min(_GAIN * allowed, _LARGEST_GAIN), allowed**2))
 
 
 def culprit(node: Node, finding: str, error: NodeError | None = None) -> Culprit:
@@ -51,13 +54,11 @@ def culprit(node: Node, finding: str, error: NodeError | None = None) -> Culprit
     )
 
 
-def rank(errors: Sequence[tuple[Node, NodeError]], same_platform: bool) -> tuple[list[Culprit], list[str]]:
+def rank(errors: Sequence[Judged], compared: str) -> tuple[list[Culprit], list[str]]:
     """The ops that are wrong, likeliest first, and those that differ only by rounding."""
     groups: dict[tuple[str, str | None], list[tuple[float, Node, NodeError]]] = defaultdict(list)
-    for node, error in errors:
-        groups[node.op, node.weight_type].append(
-            (times_rounding(error, allowance(node, same_platform)), node, error)
-        )
+    for node, error, allowed in errors:
+        groups[node.op, node.weight_type].append((times_rounding(error, allowed), node, error))
     culprits, rounding = [], []
     for (op, weight_type), members in groups.items():
         worst = max(score for score, _, _ in members)
@@ -67,7 +68,7 @@ def rank(errors: Sequence[tuple[Node, NodeError]], same_platform: bool) -> tuple
             continue
         # The earliest of those that are plainly wrong is the one to read first.
         _, node, error = next(member for member in members if member[0] >= max(1, worst / 3))
-        finding = f"given the reference's inputs, its output is off by {error.overall:.2g} of its size"
+        finding = f"{compared}, its output is off by {error.overall:.2g} of its size"
         if abs(error.gain) > 0.9 * error.overall:
             finding += f", mostly as a scaling by {1 + error.gain:.4f}"
         found = culprit(node, finding, error)
@@ -77,10 +78,10 @@ def rank(errors: Sequence[tuple[Node, NodeError]], same_platform: bool) -> tuple
     return sorted(culprits, key=lambda found: -(found.times_rounding or 0)), rounding
 
 
-def by_layer(errors: Sequence[tuple[Node, NodeError]], same_platform: bool) -> list[OpError]:
+def by_layer(errors: Sequence[Judged]) -> list[OpError]:
     worst: dict[tuple[str, int | None], OpError] = {}
-    for node, error in errors:
-        score = times_rounding(error, allowance(node, same_platform))
+    for node, error, allowed in errors:
+        score = times_rounding(error, allowed)
         if (node.op, node.layer) not in worst or score > worst[node.op, node.layer].times_rounding:
             worst[node.op, node.layer] = OpError(
                 op=node.op, layer=node.layer, error=error.overall, times_rounding=score

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pplreg.checks.prepared import PreparedCase
 from pplreg.commands.each_case import each_case
 from pplreg.commands.gate import Gate
+from pplreg.commands.locate.against_exact import EXACT, audit_ops
 from pplreg.commands.locate.against_reference import OwnErrors
 from pplreg.commands.locate.against_rerun import RaceHunt
 from pplreg.commands.locate.probe import Budget, Probe
@@ -96,6 +97,18 @@ def _search(
                 yield OpDiffers(reference[1])
             result.notes += try_switches(workspace, probe, case, reference[0], budget)
             return
+    # A passing case that agrees with a reference has been cleared already.
+    if case.verdict not in _ERRATIC and (case.exit_code == 1 or not reference):
+        workspace.progress.step(f"comparing each op with {EXACT}")
+        audit_ops(probe, sighting.nodes, result, budget)
+        if case.exit_code != 1:
+            _drop_marginal(result)
+        if result.culprits:
+            if case.exit_code != 1:
+                yield OpDiffers(EXACT)
+            else:
+                result.notes += try_switches(workspace, probe, case, None, budget)
+            return
     workspace.progress.step("comparing run with run")
     # A fault in every process's first pass looks steady to `check`, so a steady one gets one round too.
     steady = case.verdict in (Verdict.REGRESSED, Verdict.INCONSISTENT)
@@ -104,8 +117,9 @@ def _search(
         yield PassesVaried()
         result.notes += try_switches(workspace, probe, case, None, budget, hunt.patience)
     elif steady:
-        advice = "no op stands out from rounding" if reference else "there is no second build to compare with"
-        result.notes[-1] = f"reruns agree, and {advice}; name the last good build with --against"
+        result.notes[-1] = (
+            "reruns agree, and no op stands out from rounding; name the last good build with --against"
+        )
         result.notes += try_switches(workspace, probe, case, reference[0] if reference else None, budget)
 
 

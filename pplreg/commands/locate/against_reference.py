@@ -56,9 +56,12 @@ class OwnErrors:
                 "in the graph of "
                 f"{self._name}; their error is charged to the op after them"
             )
-        errors = self._errors(points)
-        self._result.culprits, rounding = culprits.rank(errors, self._same_platform)
-        self._result.op_errors = culprits.by_layer(errors, self._same_platform)
+        errors = [
+            (node, error, culprits.allowance(node, self._same_platform))
+            for node, error in self._errors(points)
+        ]
+        self._result.culprits, rounding = culprits.rank(errors, "given the reference's inputs")
+        self._result.op_errors = culprits.by_layer(errors)
         notes.append(f"compared {len(points)} nodes with {self._name}")
         if rounding:
             notes.append(f"these differ only by rounding: {', '.join(rounding)}")

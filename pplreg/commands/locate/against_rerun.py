@@ -6,7 +6,7 @@ from pplreg.commands.locate.probe import Budget, Probe, Side, narrow
 from pplreg.core.nodes import Node
 from pplreg.core.result import Culprit, Result
 from pplreg.engine.protocol import Sighting, Watch
-from pplreg.engine.tensor_error import measure_error
+from pplreg.exact.error import measure_error
 from pplreg.judge.culprits import culprit
 
 _ROUNDS_PER_PROCESS = 4  # some faults differ only between processes, or in a first pass

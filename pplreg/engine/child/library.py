@@ -56,8 +56,10 @@ class TensorFacts(c.Structure):
         *_fields(TEXT, "op name type buffer"),
         ("shape", c.c_int64 * 4),
         ("strides", c.c_size_t * 4),
-        ("bytes", c.c_size_t),
-        ("sources", POINTER * 4),
+        *_fields(c.c_size_t, "bytes block_bytes row_bytes offset"),
+        ("viewed", POINTER),
+        ("sources", POINTER * 8),
+        ("parameters", c.c_uint8 * 64),
     )
 
 

@@ -15,6 +15,7 @@ _NOT_UNDERSTOOD = re.compile(
     r"unknown model architecture|invalid ggml type|hyperparameters|missing tensor|' not found"
     r"|wrong (shape|number)|invalid type"
 )
+REPACKING = re.compile("REPACK|AMX|AARCH64|KLEIDIAI")  # buffers that lay weights out anew
 _FAILED_BUFFER = re.compile(r"command buffer \d+ failed with status.*(\nerror: .*)?")
 
 
@@ -69,7 +70,7 @@ def load_refusal(log: str, path: Path) -> PplregError:
 
 
 def repacked(log: str) -> bool:
-    return bool(re.search(r"(REPACK|AMX|AARCH64|KLEIDIAI) +model buffer", log))
+    return bool(re.search(rf"({REPACKING.pattern}) +model buffer", log))
 
 
 def confirm_load(log: str, settings: Settings, backend: str) -> tuple[int, int]:

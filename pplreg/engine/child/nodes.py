@@ -14,7 +14,7 @@ from pplreg.engine.protocol import backend_of
 
 _NO_WORK = frozenset({b"NONE", b"VIEW", b"RESHAPE", b"PERMUTE", b"TRANSPOSE"})
 _ATTENTION = ("SOFT_MAX", "FLASH_ATTN_EXT")
-_PLAIN_TYPES = {b"f32": np.float32, b"f16": np.float16, b"i32": np.int32, b"i64": np.int64, b"i8": np.int8}
+PLAIN_TYPES = {b"f32": np.float32, b"f16": np.float16, b"i32": np.int32, b"i64": np.int64, b"i8": np.int8}
 # Scheduler copies are named "CUDA0#name#0", views "name (view)", and unnamed nodes by their index.
 _DECORATION = re.compile(r"^[^#]*#|#\d+$| ?\([^)]*\)*|\b(?:node|leaf)_\d+")
 _LAYER = re.compile(r"(?:-|_l)(\d+)$|^blk\.(\d+)\.")
@@ -78,6 +78,7 @@ class Hook:
             shape=tuple(facts.shape),
             masks=any("mask" in text for text in (name, *inputs)) and op not in _ATTENTION,
             backend=backend_of(facts.buffer.decode()),
+            layout=f"{op} {bytes(facts.parameters).hex()} {[source.shape[:] for source in sources]}",
             reads_previous=previous in facts.sources
             or any(s.op in _NO_WORK and s.sources[0] == previous for s in sources),
         )
@@ -93,7 +94,7 @@ class Hook:
     def values(self, tensor: int, data: Array) -> Array | None:
         """Bytes laid out like the tensor's, as float rows; None for a type that cannot be converted."""
         facts = self.facts(tensor)
-        if dtype := _PLAIN_TYPES.get(facts.type):
+        if dtype := PLAIN_TYPES.get(facts.type):
             view: Array = np.ndarray(facts.shape[::-1], dtype, data, strides=facts.strides[::-1])
             return view.astype(np.float32, copy=False).reshape(-1, facts.shape[0])
         rows = int(np.prod(facts.shape[1:]))
