@@ -44,11 +44,12 @@ def _outcome(change: Change, score: gate.Score) -> str:
     return "NO EFFECT" if not score.changed else "MISSED" if change.kind == "fault" else "passed"
 
 
-def report_gate(title: str, changes: Sequence[Change], target: float) -> bool:
+def report_gate(title: str, changes: Sequence[Change], target: float, fail_fast: bool) -> bool:
     recorded, scores = gate.baselines(built()), {}
     print(f"\n{title}\n{'change':26}{'kind':10}{'outcome':13} failing changed   x limit   max PPL")
     for change in changes:
-        score = scores[change] = gate.score(change, built(*change.cmake), recorded)
+        stops = fail_fast and change.kind == "fault"
+        score = scores[change] = gate.score(change, built(*change.cmake), recorded, stops)
         figures = f"{len(score.failing):8}{score.changed:8}{score.margin:10.2f}{score.largest_change:10.2%}"
         print(f"{change.name:26}{change.kind:10}{_outcome(change, score):13}{figures}", flush=True)
         if score.unmeasured and not score.failing:
@@ -56,7 +57,9 @@ def report_gate(title: str, changes: Sequence[Change], target: float) -> bool:
     faults, harmless = ([c for c in changes if c.kind == kind] for kind in ("fault", "harmless"))
     rules = {"pplreg": {change for change in changes if scores[change].failing}}
     rules |= {
-        f"{rule:.0%} rule": {c for c in changes if scores[c].largest_change > rule} for rule in PLAIN_RULES
+        f"{rule:.0%} rule": {c for c in changes if scores[c].largest_change > rule}
+        for rule in PLAIN_RULES
+        if not fail_fast
     }
     for rule, failed in rules.items():
         missed = [change.name for change in faults if change not in failed]
@@ -95,6 +98,11 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="nox -s faults --", description=__doc__)
     parser.add_argument("--part", choices=PARTS, action="append", help="run only this part; may be repeated")
     parser.add_argument("--only", choices=NAMES, nargs="+", metavar="CHANGE")
+    parser.add_argument(
+        "--fail-fast",
+        action="store_true",
+        help="stop at a fault's first failing case; no plain rule is scored",
+    )
     bugs = parser.add_argument_group("for the real bugs")
     bugs.add_argument("--backend", choices=("cpu", "cuda"), default="cpu", help="whose bugs to run")
     bugs.add_argument("--engine", type=Path, help="a ready build of the planted source")
@@ -110,7 +118,7 @@ def main() -> int:
     chosen = [change for change in PLANTED if change.name in names]
     for title, (changes, target) in HALVES.items():
         if "gate" in parts and (selected := [change for change in changes if change in chosen]):
-            met.append(report_gate(title, selected, target))
+            met.append(report_gate(title, selected, target, arguments.fail_fast))
     if "bugs" in parts:
         engine = arguments.engine or (built("-DGGML_CUDA=ON") if arguments.backend == "cuda" else built())
         bench = real_bugs.Bench(engine, arguments.backend, tuple(arguments.select))

@@ -17,6 +17,7 @@ from pplreg.inputs.suite import load_suite
 from pplreg.store.files import cache_dir, key_of, made_once, shipped, stamp
 
 SUITE = load_suite("default")
+GENERATED = [case.id for case in SUITE.cases if case.model.startswith("generated://")]  # the quick cases
 # These changes give the same bits on every run, so reruns could only double the time.
 _CHECKS = {name: check for name, check in CHECKS.items() if name != "rerun"}
 
@@ -47,10 +48,11 @@ def baselines(engine: Path) -> Path:
 
 
 @cache
-def score(change: Change, engine: Path, recorded: Path) -> Score:
-    options = Options.of(engine=engine, baselines=recorded, backend="cpu", threads=1)
+def score(change: Change, engine: Path, recorded: Path, fail_fast: bool) -> Score:
+    options = Options.of(engine=engine, baselines=recorded, backend="cpu", threads=1, fail_fast=fail_fast)
+    first = GENERATED if fail_fast else ()
     with switched_on(change), Workspace(options) as workspace:
-        gate = Gate(workspace, SUITE, diagnose=False, checks=_CHECKS, cached_roles=list(Role))
+        gate = Gate(workspace, SUITE, diagnose=False, first=first, checks=_CHECKS, cached_roles=list(Role))
         result = each_case(workspace, "check", SUITE, gate)
     ran = [case for case in result.cases if case.trace and not case.known]
     comparisons = [

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pplreg
 from benchmarks.faults import peers
-from benchmarks.faults.gate import SUITE
+from benchmarks.faults.gate import GENERATED, SUITE
 from benchmarks.faults.planting import Bug, switched_on
 from pplreg.commands.each_case import each_case
 from pplreg.commands.gate import Gate
@@ -15,8 +15,6 @@ from pplreg.commands.options import Options
 from pplreg.commands.workspace import Workspace
 from pplreg.core.result import Result
 from pplreg.store.files import shipped
-
-_GENERATED = [case.id for case in SUITE.cases if case.model.startswith("generated://")]
 
 
 def _bits(result: Result) -> Mapping[str, object]:
@@ -39,7 +37,7 @@ class Bench:
             fail_fast=True,
         )
         with Workspace(options) as workspace:
-            gate = Gate(workspace, SUITE, diagnose=False, first=_GENERATED)
+            gate = Gate(workspace, SUITE, diagnose=False, first=GENERATED)
             return each_case(workspace, "check", SUITE, gate)
 
     @cached_property
