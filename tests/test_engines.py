@@ -72,7 +72,7 @@ def test_a_checkout_is_built_outside_its_tree_and_judged_against_a_ref(cli, suit
     done = cli(
         "check", *suite, "-k", "whole", "--engine", "checkout", "--against", "master", "--baselines", "none"
     )
-    assert (done.code, done.verdicts) == (1, {"whole": "regressed"}) and "ref tok/s" in done.out
+    assert (done.code, done.verdicts) == (1, {"whole": "regressed"}) and "tok/s" not in done.out
     assert (done.json["engine"]["commit"], done.json["engine"]["dirty"]) == (checkout, True)
     assert (done.json["against"]["commit"], done.json["against"]["dirty"]) == (checkout, False)
     assert snapshot("checkout") == before

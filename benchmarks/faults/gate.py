@@ -64,6 +64,7 @@ def score(change: Change, engine: Path, recorded: Path, fail_fast: bool) -> Scor
         changed=sum(not case.comparison or bool(case.comparison.measures) for case in ran),
         margin=max((abs(m.value) / m.limit for each in comparisons for m in each.measures), default=0),
         largest_change=max(
-            (float("inf") if case.change is None else abs(case.change) for case in ran), default=0
+            (float("inf") if case.change is None else abs(case.change) for case in ran if case.baseline_ppl),
+            default=0,
         ),
     )

@@ -105,9 +105,7 @@ class Executor:
     def _recall_or_run(self, request: RunRequest) -> Run:
         key = self._cache_key(request)
         if key and (kept := cache.load(key)):
-            self._note(
-                "figures of the reference engine, its speed included, come from the cache where they can"
-            )
+            self._note("the reference engine's figures come from the cache where they can")
             return kept
         run = self._run_on_pool(request)
         if key and not run.trace.first_nonfinite():

@@ -49,6 +49,11 @@ class Definition:
     observed: Callable[[Call, Operand], Array] = _whole  # what of the output the reference stands for
     coarsest: Callable[[Call], Call | None] = lambda _: None  # the inputs, as a sound kernel may round them
 
+    @property
+    def keeps_places(self) -> bool:
+        """Whether the rows and columns of an error are those of the output."""
+        return self.observed is _whole
+
 
 def _unary(function: Callable[[Array], Array], rounding: float = _SINGLE) -> Definition:
     return Definition(lambda call: function(call[0]), rounding)

@@ -49,24 +49,18 @@ def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return table + more if rows else ""
 
 
-def _case_table(result: Result, cases: Sequence[CaseResult]) -> str:
-    speeds = ["tok/s", "ref tok/s"] if result.against else []
+def _case_table(cases: Sequence[CaseResult]) -> str:
     rows = [
         [
             _code(case.id),
             figures.number(case.ppl),
             figures.number(case.baseline_ppl),
             figures.change(case.change),
-            *(
-                figures.number(speed, ",.0f")
-                for speed in (case.tokens_per_second, case.baseline_tokens_per_second)
-                if speeds
-            ),
             f"**{figures.status(case)}**" if case.exit_code else figures.status(case),
         ]
         for case in cases
     ]
-    return _table(["case", "perplexity", "baseline", "change", *speeds, "verdict"], rows)
+    return _table(["case", "perplexity", "baseline", "change", "verdict"], rows)
 
 
 def _cases(result: Result) -> list[str]:
@@ -75,10 +69,10 @@ def _cases(result: Result) -> list[str]:
     cases = outline.worst_first(result.cases)
     passes = [case for case in cases if not case.exit_code]
     if len(passes) <= _OPEN_PASSES:
-        return _section("Cases", _case_table(result, cases))
-    failures = _case_table(result, [case for case in cases if case.exit_code])
+        return _section("Cases", _case_table(cases))
+    failures = _case_table([case for case in cases if case.exit_code])
     summary = f"{len(passes)} cases that did not fail"
-    return _section("Cases", failures, _folded(summary, _case_table(result, passes)))
+    return _section("Cases", failures, _folded(summary, _case_table(passes)))
 
 
 def _failures(result: Result) -> list[str]:

@@ -7,6 +7,7 @@ from pplreg.core.errors import PplregError
 from pplreg.core.nodes import Node
 from pplreg.core.result import Result
 from pplreg.engine.protocol import Audit, StoredTensor, Watch
+from pplreg.exact.table import DEFINITIONS
 from pplreg.inputs.gguf_header import read_header
 from pplreg.inputs.identity import shard_names
 from pplreg.judge import culprits
@@ -41,6 +42,9 @@ def audit_ops(probe: Probe, nodes: list[Node], result: Result, budget: Budget) -
     sighting = probe.audit(audit)
     judged = [(node, error, sighting.allowed[node.key]) for node, error in sighting.errors]
     result.culprits = culprits.rank(judged, f"against {EXACT} on its own inputs")[0]
+    for found in result.culprits:
+        if not DEFINITIONS[found.op].keeps_places:
+            found.rows = found.columns = None
     result.op_errors = (
         result.op_errors if result.op_errors and not result.culprits else culprits.by_layer(judged)
     )
