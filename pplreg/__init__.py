@@ -3,23 +3,39 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from pplreg.core.errors import PplregError, UsageError
+from pplreg.core.errors import CheckFailed, PplregError, UsageError
 
 if TYPE_CHECKING:
-    from pplreg.api import check, frame, ladder, load, locate, refresh, score, variance
+    from pplreg.api import (
+        cases,
+        check,
+        frame,
+        ladder,
+        load,
+        locate,
+        raise_for_failure,
+        refresh,
+        render,
+        score,
+        variance,
+    )
     from pplreg.core.result import Result, Verdict
 
 __all__ = [
+    "CheckFailed",
     "PplregError",
     "Result",
     "UsageError",
     "Verdict",
+    "cases",
     "check",
     "frame",
     "ladder",
     "load",
     "locate",
+    "raise_for_failure",
     "refresh",
+    "render",
     "score",
     "variance",
 ]

@@ -13,9 +13,11 @@ from pplreg.commands import variance as hunting
 from pplreg.commands.merge import merge
 from pplreg.commands.options import Options, flag_words
 from pplreg.commands.workspace import Workspace
-from pplreg.core.errors import UsageError, suggest
+from pplreg.core.case import Case
+from pplreg.core.errors import CheckFailed, UsageError, suggest
 from pplreg.core.result import Result
 from pplreg.inputs.suite import Suite, load_suite, single_case
+from pplreg.report import saving
 from pplreg.store.results import load_result
 
 if TYPE_CHECKING:
@@ -37,6 +39,13 @@ def _prepare(suite: Name | None, keywords: dict[str, Any]) -> tuple[Workspace, S
         name = next(iter(given))
         raise UsageError(f"{name!r} is no option for a suite; {suggest(name, _OPTIONS)}")
     return Workspace(options), load_suite("default" if suite is None else suite)
+
+
+def cases(
+    suite: Name | None = None, select: str | Sequence[str] = (), shard: tuple[int, int] | None = None
+) -> list[Case]:
+    """The cases of a suite, as `pplreg list` shows them. It needs no engine."""
+    return Options.of(select=select, shard=shard).cases(load_suite("default" if suite is None else suite))
 
 
 def check(suite: Name | None = None, **options: Any) -> Result:
@@ -92,6 +101,19 @@ def ladder(model: Name, types: Sequence[str] | None = None, **options: Any) -> R
 def load(path: Name, *more: Name) -> Result:
     """Open saved results, merged as `pplreg report` merges them."""
     return merge([load_result(each) for each in (path, *more)])
+
+
+def render(result: Result, kind: str = "text") -> str:
+    """A report: what the terminal shows, or the file of the flag of that name."""
+    if kind not in saving.KINDS:
+        raise UsageError(f"there is no report {kind!r}; {suggest(kind, saving.KINDS)}")
+    return saving.render(result, kind)
+
+
+def raise_for_failure(result: Result) -> None:
+    """Also where it could not measure."""
+    if not result:
+        raise CheckFailed(render(result), result.exit_code)
 
 
 def frame(result: Result, rows: str = "cases") -> "pd.DataFrame":

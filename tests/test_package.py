@@ -31,6 +31,21 @@ def test_the_api_gives_what_the_command_line_does(cli, suite):
         pplreg.check("suite.toml", stict=True)
 
 
+def test_the_api_lists_renders_and_raises(cli, suite):
+    assert [case.id for case in pplreg.cases("suite.toml")] == ["whole", "decode"]
+    assert [case.quantize for case in pplreg.cases(select="smollm2-q4_0")] == ["Q4_0"]
+    saved = pplreg.load(SAMPLES / "1/check.json")
+    printed = cli("report", SAMPLES / "1/check.json", "--markdown", "r.md")
+    assert (pplreg.render(saved), pplreg.render(saved, "markdown")) == (printed.out, Path("r.md").read_text())
+    assert len(repr(saved)) < 200 and len(repr(saved.cases[0])) < 100
+    with pytest.raises(pplreg.UsageError, match="did you mean 'html'"):
+        pplreg.render(saved, "htm")
+    pplreg.raise_for_failure(pplreg.load(SAMPLES / "1/score.json"))
+    with pytest.raises(AssertionError, match="next: pplreg refresh") as failure:
+        pplreg.raise_for_failure(pplreg.check("suite.toml", select="whole", baselines="none", backend="cpu"))
+    assert failure.value.exit_code == 125
+
+
 def test_init_starts_a_suite_that_runs(cli, tiny):
     Path("mod\u00e8les x").mkdir()
     Path("mod\u00e8les x/My Model.gguf").write_bytes(tiny.read_bytes())

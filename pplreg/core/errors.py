@@ -20,6 +20,14 @@ class Unsupported(PplregError):
     """The model or the engine does not have the path that a setting asks for."""
 
 
+class CheckFailed(AssertionError):
+    """A result did not pass. The message is its report."""
+
+    def __init__(self, report: str, exit_code: int = 1) -> None:
+        super().__init__(report)
+        self.exit_code = exit_code
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The likeliest intended spelling, or else all the choices."""
     choices = sorted(known)

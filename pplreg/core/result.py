@@ -1,6 +1,7 @@
 """A run's verdicts and traces: the one object behind every report, and the exit code."""
 
 import base64
+from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -165,6 +166,9 @@ class CaseResult(Record):
     known: str | None = _later()  # why its failure does not fail the run
     acceptable: bool | None = _later()  # as a baseline; set where the run was calibrated
 
+    def __repr_args__(self) -> list[tuple[str, object]]:
+        return [("id", self.id), ("verdict", self.verdict and str(self.verdict)), ("ppl", self.ppl)]
+
     @property
     def change(self) -> float | None:
         """Of perplexity, as a fraction of the baseline's."""
@@ -267,6 +271,15 @@ class Result(Record):
         if 1 in codes:
             return 1
         return 125 if 125 in codes or self.nothing_ran or self.idle_gpus else 0
+
+    def __repr_args__(self) -> list[tuple[str, object]]:
+        verdicts = Counter(str(case.verdict or "scored") for case in self.cases)
+        return [
+            ("command", self.command),
+            ("suite", self.suite),
+            ("exit_code", self.exit_code),
+            ("cases", dict(verdicts)),
+        ]
 
     def __bool__(self) -> bool:
         """True only for a pass, so that `assert pplreg.check()` is a gate."""

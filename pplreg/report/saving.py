@@ -9,12 +9,14 @@ from pplreg.store.files import write_together
 
 # Each format's module and function, imported only when it is asked for.
 _RENDERERS = {
+    "text": ("terminal", "render"),
     "markdown": ("markdown", "render"),
     "junit": ("junit", "render"),
     "html": ("html", "render"),
     "chunks_csv": ("tables", "chunks_csv"),
     "tokens_csv": ("tables", "tokens_csv"),
 }
+KINDS = ("json", *_RENDERERS)
 
 
 def render(result: Result, kind: str) -> str:

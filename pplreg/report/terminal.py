@@ -1,6 +1,7 @@
 """The result as a table, followed by the evidence for whatever did not pass."""
 
 import errno
+import io
 import math
 import os
 from collections import Counter
@@ -64,15 +65,7 @@ def _folded(result: Result) -> list[CaseResult]:
 
 
 def _case_table(console: Console, result: Result) -> None:
-    timed = result.against is not None
-    columns = [
-        "case",
-        "perplexity",
-        "baseline",
-        "change",
-        *(["tok/s", "ref tok/s"] if timed else []),
-        "verdict",
-    ]
+    columns = ["case", "perplexity", "baseline", "change", "verdict"]
     folded = _folded(result)
     # The evidence below says what each of these needs.
     folded += [
@@ -85,11 +78,6 @@ def _case_table(console: Console, result: Result) -> None:
             figures.number(case.ppl),
             figures.number(case.baseline_ppl),
             figures.change(case.change),
-            *(
-                figures.number(speed, ",.0f")
-                for speed in (case.tokens_per_second, case.baseline_tokens_per_second)
-                if timed
-            ),
             Text(figures.status(case), style=_style(case)),
         ]
         for case in result.cases
@@ -199,3 +187,11 @@ def show(result: Result, console: Console) -> None:
         line(console, f"note: {note}")
     if result.command not in ("score", "ladder") or result.exit_code:
         line(console, figures.tally(result), _STYLES[result.exit_code])
+
+
+def render(result: Result) -> str:
+    show(
+        result,
+        Console(file=(text := io.StringIO()), width=_PIPED_WIDTH, color_system=None, force_jupyter=False),
+    )
+    return text.getvalue()
