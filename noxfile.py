@@ -144,7 +144,7 @@ def locate(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """pplreg's own tests. `-- -m real_models` runs those that download models."""
     install(session, "test")
-    session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", *session.posargs)
+    session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *session.posargs)
 
 
 @nox.session
