@@ -34,7 +34,7 @@ MODELS = {
     "gpt-oss": {"quantize": "MXFP4_MOE", "cache_type_k": "q4_0", "cache_type_v": "q8_0"},
     "apertus": {"quantize": "Q4_K_M", "rope_scaling": "yarn", "rope_scale": 4.0, "cache_op": "shift"},
     "bloom": {"quantize": "BF16", "flash_attn": "off"},
-    "smallthinker": {},
+    "smallthinker": {"cache_type_k": "f8_e4m3", "cache_type_v": "f8_e4m3", "step": 1},
     "mamba2": SEVERAL,
     "rwkv6": SEVERAL,
     "rwkv7": SEVERAL,

@@ -1,5 +1,6 @@
 """Ranks ops by their own error, in units of what rounding alone does to an op of their kind."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -14,6 +15,7 @@ _LARGEST_GAIN = 5e-3
 _MAY_ROUND_TO_HALF = ("MUL_MAT", "FLASH_ATTN", "GELU", "GEGLU", "SET_ROWS", "CPY", "DUP", "SSM_SCAN")
 _ROPE_ANGLES = 3e-4  # a single-precision angle of thousands of radians
 _WORST_ROW, _GAIN = 10, 0.25  # as multiples of the allowance for the whole tensor
+_CHANCE = 6  # standard errors: the scatter of a few values passes for a scaling
 
 Judged = tuple[Node, NodeError, float]  # with the error that rounding explains
 
@@ -36,7 +38,9 @@ def times_rounding(error: NodeError, allowed: float) -> float:
     """Over 1, rounding does not explain it. Rounding scatters, so a plain scaling shows much sooner."""
     scatter = max(error.overall, error.worst_row / _WORST_ROW) / allowed
     # Coarse rounding flushes small values to zero, which shrinks a row by the square of its error.
-    return max(scatter, abs(error.gain) / max(min(_GAIN * allowed, _LARGEST_GAIN), allowed**2))
+    gain_allowed = max(min(_GAIN * allowed, _LARGEST_GAIN), allowed**2)
+    by_chance = _CHANCE * math.sqrt(max(error.overall**2 - error.gain**2, 0) / max(error.count, 1))
+    return max(scatter, abs(error.gain) / max(gain_allowed, by_chance))
 
 
 def culprit(node: Node, finding: str, error: NodeError | None = None) -> Culprit:
