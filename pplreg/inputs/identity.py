@@ -30,6 +30,10 @@ def shard_names(name: str) -> list[str]:
     return [f"{found[1]}-{number:05}-of-{found[3]}.gguf" for number in range(1, int(found[3]) + 1)] or [name]
 
 
+def shard_paths(path: Path) -> list[Path]:
+    return [path.with_name(name) for name in shard_names(path.name)]
+
+
 def _measure(paths: list[Path]) -> ModelFacts:
     headers = [read_header(path) for path in paths]
     tensors = [tensor for header in headers for tensor in header.tensors]
@@ -74,7 +78,7 @@ def _measure(paths: list[Path]) -> ModelFacts:
 
 def model_facts(path: Path) -> ModelFacts:
     """Read the model once; later calls cost a `stat`."""
-    paths = [path.with_name(name) for name in shard_names(path.name)]
+    paths = shard_paths(path)
     for part in paths:
         if not part.is_file():
             what = "a part of the split model" if len(paths) > 1 else "the model"

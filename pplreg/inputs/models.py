@@ -10,7 +10,7 @@ from pplreg.core.errors import PplregError
 from pplreg.core.models import NEED_IMPORTANCES, Model, Quantizing
 from pplreg.inputs import hub, imatrix
 from pplreg.inputs.gguf_header import Header, read_header
-from pplreg.inputs.identity import model_facts, shard_names
+from pplreg.inputs.identity import model_facts, shard_paths
 from pplreg.inputs.zoo.recipe import recipe_of
 from pplreg.store.files import cache_dir, key_of, stamp
 from pplreg.store.seals import made_and_sealed
@@ -40,7 +40,7 @@ def short_name(name: str) -> str:
 
 
 def headers_of(model: Model) -> list[Header]:
-    return [read_header(model.path.with_name(name)) for name in shard_names(model.path.name)]
+    return [read_header(path) for path in shard_paths(model.path)]
 
 
 def _existing(name: str, what: str) -> Path:
@@ -132,7 +132,7 @@ class ModelStore:
                     f"the model {name} does not exist. Check the path, or write hf://owner/repo."
                 )
             if not path.is_dir():
-                return path.with_name(shard_names(path.name)[0])
+                return shard_paths(path)[0]
             return self._converted(
                 label, stamp(sorted(p for p in path.iterdir() if p.is_file())), lambda: path
             )

@@ -9,14 +9,14 @@ from pplreg.core.result import Result
 from pplreg.engine.protocol import Audit, StoredTensor, Watch
 from pplreg.exact.table import DEFINITIONS
 from pplreg.inputs.gguf_header import read_header
-from pplreg.inputs.identity import shard_names
+from pplreg.inputs.identity import shard_paths
 from pplreg.judge import culprits
 
 EXACT = "exact arithmetic"
 
 
 def _weights(probe: Probe) -> dict[str, StoredTensor]:
-    paths = [probe.job.model.with_name(name) for name in shard_names(probe.job.model.name)]
+    paths = shard_paths(probe.job.model)
     return {t.name: StoredTensor(path, t.start, t.size) for path in paths for t in read_header(path).tensors}
 
 
