@@ -3,6 +3,7 @@
 import argparse
 import os
 import tempfile
+import tomllib
 from pathlib import Path
 
 from benchmarks.reach import tracing
@@ -22,7 +23,8 @@ FAMILY_TARGETS = {"default": 95, "full": 110}
 
 def _measure(arguments: argparse.Namespace) -> int:
     engine = tracing.traced_cpu_engine() if arguments.backend == "cpu" else arguments.engine
-    measured = measure(Options.of(engine=engine, backend=arguments.backend), [c.case for c in candidates()])
+    cases = [each.case for each in candidates() if any(part in each.id for part in arguments.select or [""])]
+    measured = measure(Options.of(engine=engine, backend=arguments.backend), cases)
     measured.save(arguments.output)
     for name, reach in sorted(measured.cases.items()):
         if reach.problem:
@@ -31,9 +33,13 @@ def _measure(arguments: argparse.Namespace) -> int:
 
 
 def _pick(arguments: argparse.Namespace) -> int:
-    for name, chosen in pick(candidates(), [Measured.load(path) for path in arguments.measured]).items():
-        (path := shipped("data") / f"zoo-{name}.toml").write_text(suite_text(chosen))
-        print(f"{path}: {len(chosen)} cases")
+    paths = {name: shipped("data") / f"zoo-{name}.toml" for name in FAMILY_TARGETS}
+    kept = {
+        name: {case["id"] for case in tomllib.loads(path.read_text())["case"]} for name, path in paths.items()
+    }
+    for name, chosen in pick(candidates(), list(map(Measured.load, arguments.measured)), kept).items():
+        paths[name].write_text(suite_text(chosen))
+        print(f"{paths[name]}: {len(chosen)} cases")
     return 0
 
 
@@ -67,6 +73,7 @@ def main() -> int:
     commands = parser.add_subparsers(required=True)
     measuring = commands.add_parser("measure", help="run every candidate, and save what each reaches")
     measuring.add_argument("output", type=Path)
+    measuring.add_argument("-k", dest="select", action="append", help="only those with this in their id")
     picking = commands.add_parser(
         "pick", help="write data/zoo-*.toml from what `measure` saved on each backend"
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from urllib.parse import urlencode
 
 from benchmarks.reach.families import FAMILIES, Family
-from benchmarks.reach.known_faults import APART, Keys, around_faults
+from benchmarks.reach.known_faults import APART, Keys, around_faults, for_older_engines
 from pplreg.core.case import FIXED, Case
 from pplreg.inputs.suite import make_case
 from pplreg.inputs.zoo.recipe import recipe_of
@@ -32,6 +32,7 @@ class Candidate:
     keys: Keys  # those that are not DEFAULTS
     demanded: frozenset[str]  # what it holds that `default` must
     pairs: frozenset[str]
+    only_in_full: bool
 
     @property
     def id(self) -> str:
@@ -68,7 +69,7 @@ def _candidate(number: int, family: Family, choice: Choice) -> Candidate:
     labels, recipe = dict(choice), recipe_of(address)
     if recipe.parameters["head_size"] % _CACHE_BLOCK:  # the engine refuses to quantize such a cache
         keys = {key: value for key, value in keys.items() if not key.startswith("cache_type")}
-    keys |= around_faults(set(labels.values()), keys, recipe)
+    keys |= around_faults(set(labels.values()), keys, recipe) | for_older_engines({family.name, *labels.values()})
     head = {
         "id": "-".join(filter(None, ("zoo", family.name, *labels.values()))),
         "purpose": family.purpose.format(about=recipe.about),
@@ -80,6 +81,7 @@ def _candidate(number: int, family: Family, choice: Choice) -> Candidate:
         head | {key: value for key, value in keys.items() if DEFAULTS.get(key) != value},
         frozenset(f"{number} {values}" for values in demanded if not set(values) & set(family.spare)),
         frozenset(f"{number} {pair}" for pair in _pairs(choice)),
+        family.only_in_full,
     )
 
 

@@ -23,6 +23,7 @@ class Family:
     crossed: tuple[str, ...] = ()
     # Values that `default` takes only for the code that they add.
     spare: tuple[str, ...] = ()
+    only_in_full: bool = False
 
 
 def _models(names: str) -> Axis:
@@ -397,5 +398,46 @@ FAMILIES = (
         },
         {"requires": "gpu", "parity": ["cpu"]},
         crossed=("place step",),
+    ),
+    Family(
+        "copied",
+        "Weights that stay on the host and are copied in for each batch, with rows that need padding",
+        {
+            "model": {
+                "dense": {"?width": 320, "?hidden": 352},
+                "experts": {"model": "qwen3-moe", "?experts": 8, "?width": 320, "?expert_hidden": 96},
+            },
+            "type": _values("quantize", ["F16", "Q8_0", "Q4_0", "Q4_1"]),
+        },
+        {"requires": "gpu", "gpu_layers": 0, "repack": False, "parity": ["cpu"]},
+        crossed=("model type",),
+    ),
+    Family(
+        "sorted",
+        "A choice of so many tokens that sorting it takes other kernels",
+        {
+            "size": {
+                "1100-step2": {"?indexer_top": 1100, **_long(2400, step=2, ubatch_size=1200)},
+                "5000-step1": {"?indexer_top": 5000, **_long(10400, step=1, ubatch_size=2048)},
+            }
+        },
+        {"model": "deepseek4.1", "?layers": 1, "requires": "gpu", "parity": ["whole-chunk"]},
+        only_in_full=True,
+    ),
+    Family(
+        "split",
+        "A model that is split over several GPUs",
+        {
+            "mode": _values("split_mode", ["layer", "tensor"]),
+            "model": {
+                "llama": {"?width": 1024, "?hidden": 1024},
+                "qwen3-moe": {"model": "qwen3-moe", "?experts": 8, "?heads": 4, "?expert_hidden": 512},
+                "qwen3.5": {"model": "qwen3.5", "?heads": 4},
+            },
+            "way": {"step1": {"step": 1}, "long": _long(600, ubatch_size=600, quantize="Q8_0")},
+        },
+        {"requires": "multi-gpu", "parity": ["cpu"]},
+        crossed=("mode way", "mode model"),
+        only_in_full=True,
     ),
 )

@@ -64,6 +64,19 @@ _MEET: tuple[tuple[set[str], Keys], ...] = (
 )
 
 
+# Older engines load these models, and then abort on them or compute something else.
+_TOO_NEW = ({"bonsai"}, {"nemotron-h"}, {"mamba2", "odd-width"}, {"sqrt-softplus"})
+_WRONG_IN_9222 = ({"rewind", "qwen3.5"}, {"shift", "llama4"})
+
+
+def for_older_engines(labels: set[str]) -> Keys:
+    if any(some <= labels for some in _TOO_NEW):
+        return {"needs_architecture": "deepseek41"}
+    if any(some <= labels for some in _WRONG_IN_9222):
+        return {"known": "build 9222 gets this cache operation wrong", "known_engines": ["3c585b3*"]}
+    return {}
+
+
 def around_faults(labels: set[str], keys: Keys, recipe: Recipe) -> Keys:
     """The keys that a case needs for the pinned engine to pass it."""
     if "known" in keys:

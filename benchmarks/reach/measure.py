@@ -44,10 +44,13 @@ def _measure_some(options: Options, cases: Sequence[Case]) -> dict[str, Reach]:
         engine, worker = workspace.engines.tested, None
         tracer = tracing.Tracer(engine.backend, Path(file.name))
         for case in filter(workspace.can_run, cases):
-            if not (worker and worker.alive):
-                worker = engine.worker(engine.backend == "cpu", tuple(tracer.variables.items()))
             try:
                 prepared = workspace.prepare(case)
+                env = (*tracer.variables.items(), *prepared.job.env)
+                if not (worker and worker.alive and worker.env == env):
+                    if worker:
+                        worker.close()
+                    worker = engine.worker(engine.backend == "cpu", env)
                 tracer.clear()
                 run = worker.run(replace(prepared.request(), census=True))
             except PplregError as error:

@@ -1,7 +1,7 @@
 """Chooses among the candidates: first what must be covered, then whatever adds most for its cost."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from benchmarks.reach.candidates import DEFAULTS, Candidate
@@ -10,7 +10,7 @@ from benchmarks.reach.measure import Measured
 
 # A cost of 1 is that of opening a context. The budgets keep `default` quick, and the baselines under 2 MB.
 _WORK_OF_A_CONTEXT = 4e8
-_DEAREST_IN_DEFAULT = 40
+_USUAL_COST, _DEAREST_IN_DEFAULT = 2.3, 40
 _DEFAULT_COST, _MOST_CASES = 800, 440
 # What one of each is worth, beside a basic block of a CPU kernel.
 _KERNEL, _PAIR = 15, 5
@@ -24,8 +24,8 @@ class _Offer:
     candidate: Candidate
     cost: float
     needed: frozenset[str]  # kinds of op, kernel families, and what its family demands
-    blocks: frozenset[str]
-    kernels: frozenset[str]
+    blocks: frozenset[str] = frozenset()
+    kernels: frozenset[str] = frozenset()
 
 
 def _offer(candidate: Candidate, measured: Sequence[Measured]) -> _Offer | None:
@@ -55,7 +55,7 @@ class _Picker:
         )
         return (blocks + _KERNEL * kernels + _PAIR * pairs) / offer.cost
 
-    def _take(self, offer: _Offer) -> None:
+    def take(self, offer: _Offer) -> None:
         self.taken.append(offer)
         self._seen |= offer.needed | offer.blocks | offer.kernels | offer.candidate.pairs
 
@@ -64,20 +64,31 @@ class _Picker:
             at: count for at, offer in enumerate(offers) if (count := len(offer.needed - self._seen))
         }:
             most = max(useful.values())
-            self._take(max((offers[at] for at, count in useful.items() if count == most), key=self._adds))
+            self.take(max((offers[at] for at, count in useful.items() if count == most), key=self._adds))
 
     def fill(self, offers: Sequence[_Offer], has_room: Callable[[], bool]) -> None:
-        while has_room() and self._adds(best := max(offers, key=self._adds)):
-            self._take(best)
+        while offers and has_room() and self._adds(best := max(offers, key=self._adds)):
+            self.take(best)
 
 
-def pick(candidates: Sequence[Candidate], measured: Sequence[Measured]) -> dict[str, list[Candidate]]:
+def pick(
+    candidates: Sequence[Candidate], measured: Sequence[Measured], kept: Mapping[str, Collection[str]]
+) -> dict[str, list[Candidate]]:
+    """`kept` names each suite's present cases. They stay, as users' baselines and commands name them."""
     offers = [offer for candidate in candidates if (offer := _offer(candidate, measured))]
-    cheap = [offer for offer in offers if offer.cost <= _DEAREST_IN_DEFAULT]
-    picker = _Picker()
+    cheap = [o for o in offers if o.cost <= _DEAREST_IN_DEFAULT and not o.candidate.only_in_full]
+    picker, by_id = _Picker(), {offer.candidate.id: offer for offer in offers}
+
+    def keep(suite: str) -> None:
+        for each in candidates:
+            if each.id in kept[suite]:
+                picker.take(by_id.get(each.id) or _Offer(each, _USUAL_COST, each.demanded))
+
+    keep("default")
     picker.cover(cheap)
     picker.fill(cheap, lambda: sum(offer.cost for offer in picker.taken) < _DEFAULT_COST)
     default = {offer.candidate.id for offer in picker.taken}
+    keep("full")
     picker.cover(offers)
     picker.fill(offers, lambda: len(picker.taken) < _MOST_CASES)
     full = {offer.candidate.id for offer in picker.taken} - default

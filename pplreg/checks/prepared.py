@@ -21,7 +21,8 @@ _WORK_FOR_A_THREAD = 3e10  # parameters times tokens: about two seconds
 def whole_machine_job(engine: Engine, model: Model, case: Case) -> Job:
     """For a command that runs one thing at a time."""
     settings = replace(case.settings, threads=case.settings.threads or default_threads())
-    env = tuple(sorted(case.env.items()))
+    emulation = dict(engine.emulation) if case.requires == "multi-gpu" else {}
+    env = tuple(sorted((emulation | case.env).items()))
     return Job(model.path, settings, engine.backend, env, model.adapter, engine.named_devices)
 
 
@@ -84,12 +85,14 @@ class PreparedCase:
         """The case's own run, or the same text under other settings or on another backend."""
         settings, backend = settings or self.case.settings, backend or self.engine.backend
         settings = replace(settings, chunks=None, threads=self._threads(settings, backend))
+        job = self.job
         if backend == "cpu":  # these then mean nothing, and would only keep equal runs apart
+            job = replace(job, env=tuple(sorted(self.case.env.items())))
             plain = ("gpu_layers", "kv_offload", "op_offload", "split_mode", "override_tensor", "cpu_moe")
             settings = replace(settings, **{name: getattr(Settings, name) for name in plain})
         return RunRequest(
             self.role,
-            replace(self.job, settings=settings, backend=backend),
+            replace(job, settings=settings, backend=backend),
             self.tokens,
             tuple(settings.batches(len(self.tokens))),
             self.model.facts,

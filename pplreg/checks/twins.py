@@ -44,7 +44,7 @@ def _whole_chunk(trial: Trial) -> Way:
 def _flash_attention(trial: Trial) -> Way:
     settings, is_on = trial.prepared.case.settings, trial.run.info.flash_attn
     by_design = trial.prepared.model.facts.architecture in _OTHER_ATTENTION_WITHOUT_FLASH
-    if is_on is None or settings.quantized_cache or by_design:
+    if is_on is None or settings.quantized_cache or by_design or settings.split_mode == "tensor":
         return None
     flipped = replace(settings, flash_attn="off" if is_on else "on")
     own = f"flash attention {'on' if is_on else 'off'}"

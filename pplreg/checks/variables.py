@@ -1,18 +1,23 @@
 """The engine's variables are those of the baseline. One that turns a kernel off also hides its faults."""
 
 from pplreg.checks.trial import Trial
+from pplreg.core.case import Case
 from pplreg.core.findings import Finding, NotApplicable, Variables
+from pplreg.core.runs import RunInfo
+from pplreg.engine.engine import EMULATED_DEVICES
 from pplreg.engine.worker import HIDE_GPUS
+
+
+def _users_own(run: RunInfo, case: Case) -> dict[str, str]:
+    """Without those by which pplreg itself hides the GPUs, or emulates a second one."""
+    ours = HIDE_GPUS if run.backend == "cpu" else (EMULATED_DEVICES,) if case.requires == "multi-gpu" else ()
+    return {name: value for name, value in run.env.items() if name not in ours}
 
 
 def check(trial: Trial) -> list[Finding]:
     if not (baseline := trial.lookup.baseline):
         return [NotApplicable()]
-    # The first release recorded the variables by which pplreg itself hides the GPUs from a CPU run.
-    then, now = (
-        {name: value for name, value in run.env.items() if run.backend != "cpu" or name not in HIDE_GPUS}
-        for run in (baseline.provenance.run, trial.run.info)
-    )
+    then, now = (_users_own(run, trial.prepared.case) for run in (baseline.provenance.run, trial.run.info))
     pairs = {name: (then.get(name), now.get(name)) for name in sorted(then | now)}
     differing = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
     shared = {

@@ -11,12 +11,13 @@ from pplreg.checks.prepared import PreparedCase
 from pplreg.commands.engines import Engines
 from pplreg.commands.options import Options
 from pplreg.core.case import FIXED, Case
-from pplreg.core.errors import PplregError
+from pplreg.core.errors import PplregError, Unsupported
 from pplreg.core.models import Model
 from pplreg.core.progress import Progress
 from pplreg.core.result import CorpusSource
 from pplreg.core.runs import Role, Tokens
 from pplreg.core.trace import Array
+from pplreg.engine.build.contents import Contents
 from pplreg.engine.engine import Engine
 from pplreg.inputs.corpus import Corpus, CorpusUnreachable, load_corpus
 from pplreg.inputs.models import GENERATED, ModelStore, headers_of
@@ -36,7 +37,7 @@ class Preparer:
     ) -> None:
         self._options, self._engines, self._model = options, engines, cache(models.get)
         self._progress, self._note = progress, note
-        self._lock = threading.Lock()
+        self._lock, self._knows = threading.Lock(), cache(Contents.knows_architecture)
         self._corpora: dict[str, Corpus | PplregError] = {}
         self._tokens: dict[object, tuple[Array, bool]] = {}
         self._prepared: dict[tuple[str, Role], PreparedCase | PplregError | OSError] = {}
@@ -109,6 +110,8 @@ class Preparer:
         )
 
     def _prepare(self, case: Case, role: Role) -> PreparedCase:
+        if (needed := case.needs_architecture) and not self._knows(self._engines(role).contents, needed):
+            raise Unsupported(f"this engine is older than the architecture {needed}. Use a newer one.")
         settings, corpus, model = case.settings, self.corpus(case), self.model(case)
         tokens = self.chunks(
             self._engines(role), model, corpus, settings.ctx_size, settings.chunks or DEFAULT_CHUNKS

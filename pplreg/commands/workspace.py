@@ -64,5 +64,6 @@ class Workspace:
 
     def can_run(self, case: Case) -> bool:
         engine = self.engines.tested
-        met = {None: True, "gpu": len(engine.gpus) > 0, "multi-gpu": len(engine.gpus) > 1}
-        return met.get(case.requires, case.requires == engine.backend)
+        if case.requires == "multi-gpu":
+            return len(engine.gpus) > 1 or bool(engine.emulation)
+        return case.requires in (None, engine.backend) or (case.requires == "gpu" and bool(engine.gpus))

@@ -65,6 +65,7 @@ class Case(BaseModel):
     parity: tuple[TwinKind, ...] = get_args(TwinKind)
     # It runs without a baseline where the platform has others, and is skipped by an engine too old for it.
     optional: bool = False
+    needs_architecture: Text | None = None  # an engine that does not know it is too old for the case
     tolerance: Tolerance = Tolerance()
     known: Text | None = None  # the reason for a declared failure
     known_platforms: Patterns = ()

@@ -29,7 +29,7 @@ class Settings:
     kv_offload: bool = True
     op_offload: bool = True
     repack: bool = True
-    split_mode: Literal["none", "layer", "row"] = "layer"
+    split_mode: Literal["none", "layer", "row", "tensor"] = "layer"
     threads: int | None = None
     kv_unified: bool = False
     swa_full: bool = False
@@ -69,6 +69,8 @@ class Settings:
             raise ValueError(f"batch_size holds over {MAX_SEQUENCES} chunks of ctx_size; lower batch_size")
         if self.flash_attn == "off" and self.cache_type_v.startswith(("q", "iq")):
             raise ValueError("a quantized cache_type_v needs flash attention; turn flash_attn on")
+        if self.flash_attn == "off" and self.split_mode == "tensor":
+            raise ValueError("the split_mode tensor needs flash attention; turn flash_attn on")
         if self.ramp and not self.step:
             raise ValueError("ramp rises to `step`; set step too")
         if self.cache_op == "mixed" and self.sequences < 2:

@@ -150,6 +150,9 @@ struct llama_model *pr_load_model(const char *path, const int *devices, int devi
     params.devices = chosen;
     params.n_gpu_layers = gpu_layers;
     params.split_mode = strcmp(split_mode, "row") == 0 ? LLAMA_SPLIT_MODE_ROW : LLAMA_SPLIT_MODE_LAYER;
+#ifdef HAS_LLAMA_SPLIT_MODE_TENSOR
+    if (device_count && strcmp(split_mode, "tensor") == 0) params.split_mode = LLAMA_SPLIT_MODE_TENSOR;
+#endif
     params.vocab_only = vocab_only;
     params.progress_callback = on_load_progress;
 #ifdef HAS_use_extra_bufts

@@ -18,6 +18,8 @@ from pplreg.engine.machine import platform_name
 from pplreg.engine.protocol import Device, Inventory
 from pplreg.engine.worker import Variables, Worker
 
+EMULATED_DEVICES, _EMULATING = "GGML_CUDA_DEVICES", ("cuda", "rocm", "musa")
+
 
 class Engine:
     def __init__(self, build: Build, backend: str, timeout: float, devices: tuple[str, ...] = ()) -> None:
@@ -113,6 +115,12 @@ class Engine:
     @property
     def backend(self) -> str:
         return self.gpus[0].backend if self.gpus else "cpu"
+
+    @property
+    def emulation(self) -> Variables:
+        """What makes a lone GPU pass for two, where the engine has a way."""
+        able = len(self.gpus) == 1 and self.backend in _EMULATING and self.contents.holds(EMULATED_DEVICES)
+        return ((EMULATED_DEVICES, "2"),) if able and not self.named_devices else ()
 
     @property
     def idle_gpu_backends(self) -> list[str]:

@@ -16,6 +16,7 @@ from pplreg.engine.protocol import Device, Inventory
 
 # Build options and x86 extensions that choose no kernel of their own: they do not make another platform.
 _NOT_PLATFORM = {"openmp", "repack", "aarch64_repack", "llamafile", "accelerate", "sse3", "ssse3", "bmi2"}
+_EMULATED = re.compile(r" \(dev p\d+/v\d+\)$")  # one GPU that stands in for several
 _MOST_THREADS = 32
 
 
@@ -62,7 +63,7 @@ def architecture() -> str:
 def platform_name(inventory: Inventory, gpu: Device | None) -> str:
     """The backend and GPU, or the architecture, compiled CPU features and BLAS."""
     if gpu:
-        return slug(f"{gpu.backend}-{gpu.description}")
+        return slug(f"{gpu.backend}-{_EMULATED.sub('', gpu.description)}")
     features = sorted({feature.lower() for feature in inventory.cpu_features} - _NOT_PLATFORM)
     blas = [f"blas-{device.description}" for device in inventory.devices if device.backend == "blas"]
     return slug("-".join(["cpu", architecture(), *features, *blas]))

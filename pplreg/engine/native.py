@@ -17,6 +17,7 @@ from pplreg.store.seals import made_and_sealed
 
 _OPTIONAL_API = (
     "GGML_TENSOR_FLAG_COMPUTE",
+    "LLAMA_SPLIT_MODE_TENSOR",
     "flash_attn_type",
     "kv_unified",
     "llama_memory_clear",
@@ -66,7 +67,7 @@ def _compile(name: str, flags: list[str], includes: tuple[Path, ...] = (), heade
 
 def compile_reducer(vectorized: bool = True) -> Path:
     cpu = Path("/proc/cpuinfo")
-    wide = vectorized and cpu.exists() and " avx2" in cpu.read_text()
+    wide = vectorized and platform.machine() == "x86_64" and cpu.exists() and " avx2" in cpu.read_text()
     return _compile("reduce", ["-O3", "-ffp-contract=off", *(["-mavx2"] if wide else [])])
 
 

@@ -81,7 +81,7 @@ class Sighting:
 
 def backend_of(name: str) -> str:
     """The backend behind a registry, device or buffer name, such as MTL0_Private or CUDA_Host."""
-    name = name.lower()
+    name = name.lower().removeprefix("meta(").partition(",")[0].rstrip(")")  # as in Meta(CUDA0,CUDA1)
     if not name or name.startswith(("cpu", "amx")) or name.endswith("host"):
         return "cpu"
     base = name.split("_")[0].rstrip("0123456789")

@@ -54,6 +54,10 @@ class Contents:
     def holds(self, variable: str) -> bool:
         return variable in self._names
 
+    def knows_architecture(self, name: str) -> bool:
+        """The linker may store a name as the end of a longer one."""
+        return any(f"{name}\0".encode() in path.read_bytes() for path in self._paths if "llama" in path.name)
+
     def may_read(self, variable: str) -> bool:
         """ggml composes some of its names at run time, so they all count."""
         return variable.startswith("GGML_") or self.holds(variable)

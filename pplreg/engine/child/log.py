@@ -15,6 +15,7 @@ _NOT_UNDERSTOOD = re.compile(
     r"unknown model architecture|invalid ggml type|hyperparameters|missing tensor|' not found"
     r"|wrong (shape|number)|invalid type"
 )
+_NO_SUCH_SPLIT = re.compile(r"not support split buffers|SPLIT_MODE_\w+ not implemented")
 REPACKING = re.compile("REPACK|AMX|AARCH64|KLEIDIAI")  # buffers that lay weights out anew
 _FAILED_BUFFER = re.compile(r"command buffer \d+ failed with status.*(\nerror: .*)?")
 
@@ -63,6 +64,8 @@ def _buffer_backends(log: str, kind: str) -> set[str]:
 
 def load_refusal(log: str, path: Path) -> PplregError:
     cause = reason(log)
+    if _NO_SUCH_SPLIT.search(cause):
+        return Unsupported(f"the engine has no such split: {cause}. Choose another split_mode.")
     return (Unsupported if _NOT_UNDERSTOOD.search(cause) else PplregError)(
         f"the engine cannot load {path}: {cause}. "
         "Check that this engine knows the model, and that memory suffices."
@@ -91,6 +94,8 @@ def confirm_load(log: str, settings: Settings, backend: str) -> tuple[int, int]:
         raise mismatch("gpu_layers", expected, offloaded)
     if offloaded and backend not in _buffer_backends(log, "model"):
         raise mismatch("backend", backend, "all weights on the CPU")
+    if settings.split_mode == "tensor" and "creating a Meta device" not in log:
+        raise mismatch("split_mode", "tensor", "another split")
     return offloaded, total
 
 

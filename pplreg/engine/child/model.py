@@ -28,6 +28,8 @@ class Model:
     ) -> None:
         if not settings.repack:
             library.require("use_extra_bufts", "repack = false")
+        if settings.split_mode == "tensor" and gpus:
+            library.require("LLAMA_SPLIT_MODE_TENSOR", "split_mode = tensor")
         self.library, self.path, self.gpus = library, path, gpus
         layers = settings.gpu_layers if settings.gpu_layers >= 0 else _ALL_LAYERS
         self._overrides = self._placed(settings) if gpus and settings.overrides else None

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from pplreg.core.errors import UsageError, suggest
 
 Table = dict[str, Any]
-_FUNCTIONS = {"len": len, "max": max, "sum": sum, "int": int, "sqrt": math.sqrt}
+_FUNCTIONS = {"len": len, "max": max, "sum": sum, "int": int, "list": list, "range": range, "sqrt": math.sqrt}
 _MAY_BE_ZERO = ("seed", "yarn", "groups_used")
 _LARGEST = 1 << 24
 _MOST_LAYERS = 256
