@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from pplreg.exact.audit import audit
 
 from pplreg.commands.locate.against_exact import audit_ops
 from pplreg.commands.locate.probe import Budget, Probe
@@ -14,7 +15,6 @@ from pplreg.commands.workspace import Workspace
 from pplreg.core.result import Result
 from pplreg.engine.protocol import Watch
 from pplreg.exact import products
-from pplreg.exact.audit import audit
 from pplreg.exact.call import Call, Operand
 from pplreg.exact.table import DEFINITIONS
 from pplreg.inputs.suite import single_case

@@ -16,13 +16,14 @@ from benchmarks.faults import (
     peers,
     real_bugs,
     second_half,
+    subtle,
 )
 from benchmarks.faults.planting import Change
 
 # The second half was written after the thresholds were fixed.
 HALVES = {"first half": (first_half.CHANGES, 1.0), "second half": (second_half.CHANGES, 0.9)}
 REAL = {"bugs known beforehand": (known_bugs.BUGS, 1.0), "bugs found later": (later_bugs.BUGS, 0.8)}
-PLANTED = (*first_half.CHANGES, *second_half.CHANGES, *erratic.CHANGES)
+PLANTED = (*first_half.CHANGES, *second_half.CHANGES, *subtle.EARLIER, *erratic.CHANGES)
 BUGS = tuple(bug for bugs, _ in REAL.values() for bug in bugs)
 NAMES = [*(change.name for change in PLANTED), *(bug.name for bug in BUGS)]
 TOOLS = ("pplreg", *peers.NAMES)

@@ -41,7 +41,7 @@ def locate(change: Change, engine: Path, beside: Sequence[str]) -> tuple[str, bo
     """The op ranked first, whether that is right and in time, and the seconds taken."""
     recorded = gate.baselines(engine)
     erratic = [_CASES.get(change.name, SMALL_CASE)]
-    failing = erratic if change.kind == "erratic" else gate.score(change, engine, recorded).failing
+    failing = erratic if change.kind == "erratic" else gate.score(change, engine, recorded, True).failing
     case = ["-k", failing[0]] if failing else []  # the first that `check` reports
     options = ["--engine", engine, "--baselines", recorded]
     result, seconds = _pplreg([change.name, *beside], "locate", *case, *map(str, options))

@@ -69,7 +69,9 @@ def _candidate(number: int, family: Family, choice: Choice) -> Candidate:
     labels, recipe = dict(choice), recipe_of(address)
     if recipe.parameters["head_size"] % _CACHE_BLOCK:  # the engine refuses to quantize such a cache
         keys = {key: value for key, value in keys.items() if not key.startswith("cache_type")}
-    keys |= around_faults(set(labels.values()), keys, recipe) | for_older_engines({family.name, *labels.values()})
+    keys |= around_faults(set(labels.values()), keys, recipe) | for_older_engines(
+        {family.name, *labels.values()}
+    )
     head = {
         "id": "-".join(filter(None, ("zoo", family.name, *labels.values()))),
         "purpose": family.purpose.format(about=recipe.about),

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from pplreg.checks import float32
+from pplreg.checks import float32, ops
 from pplreg.checks.calibration import calibrate, sound_floor
 from pplreg.checks.lookup import unusable_against
 from pplreg.checks.rerun import rerun
@@ -14,7 +14,7 @@ from pplreg.checks.trial import Trial
 from pplreg.checks.widening import compare_widening
 from pplreg.core.baseline import Baseline
 from pplreg.core.errors import PplregError
-from pplreg.core.findings import BaselineCompared, Compared, Finding, Kind
+from pplreg.core.findings import Audited, BaselineCompared, Compared, Finding, Kind
 from pplreg.core.records import NoiseFloor
 from pplreg.core.result import WorstToken
 from pplreg.judge.compare import OTHER_MACHINE, compare
@@ -54,6 +54,21 @@ def _floor_of_against(trial: Trial, against: Trial) -> NoiseFloor | Finding:
     return unusable_against(against.prepared.engine.build.name, finding)
 
 
+def _sound_ops(trial: Trial) -> Audited | None:
+    found = ops.beside_baseline(trial)
+    return found if isinstance(found, Audited) and found.kind is Kind.NOTHING_WRONG else None
+
+
+def _gain_in_accuracy(trial: Trial, baseline: Baseline, compared: Compared, audit: Audited) -> Finding | None:
+    """Nearer to exact than the --against engine, in its ops and in its logits."""
+    control = float32.before_and_after(trial, baseline.trace) if audit.more_exact else None
+    return (
+        BaselineCompared(compared, control=control, gain=audit)
+        if control and control.moved == "toward"
+        else None
+    )
+
+
 def _compare(trial: Trial, baseline: Baseline) -> list[Finding]:
     trace, cross_platform = trial.run.trace, trial.lookup.cross_platform
     same_bits, floor = trace.digests == baseline.trace.digests, baseline.floor
@@ -64,13 +79,15 @@ def _compare(trial: Trial, baseline: Baseline) -> list[Finding]:
         if isinstance(found := _floor_of_against(trial, trial.against), Finding):
             return [found]
         floor = found
-    under = partial(
-        compare, baseline.trace, trace, limits=trial.limits(OTHER_MACHINE if cross_platform else 1)
-    )
-    if cross_platform:  # this machine may simply be the noisier
+    compared, findings = None, list[Finding]()
+    if not cross_platform:
+        compared = compare(baseline.trace, trace, floor, trial.limits())
+    audit = _sound_ops(trial) if compared and compared.failed else None
+    if compared and audit and (gain := _gain_in_accuracy(trial, baseline, compared, audit)):
+        return [gain]
+    if cross_platform or (audit and audit.new_methods):  # this side may simply be the noisier
+        under = partial(compare, baseline.trace, trace, limits=trial.limits(OTHER_MACHINE))
         compared, findings = compare_widening(trial, under, floor, {trial.prepared.request(): None})
-    else:
-        compared, findings = under(floor), []
     if compared is None:
         return findings
     finding = BaselineCompared(compared, cross_platform)

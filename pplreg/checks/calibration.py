@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from pplreg.checks.auditing import vouches
 from pplreg.checks.trial import Trial
 from pplreg.core.findings import Calibrated, Finding, Interrupted, Kind
 from pplreg.core.records import NoiseFloor
@@ -28,7 +29,9 @@ def calibrate(trial: Trial, request: RunRequest | None = None) -> Calibrated | I
         ceiling, known = declared, True
     if any(trace.first_nonfinite() for trace in traces):
         return Calibrated(None, ceiling, known, nonfinite=True)
-    return Calibrated(floors.measure_floor(traces[0], traces[1:], model.heavy_tails), ceiling, known)
+    floor = floors.measure_floor(traces[0], traces[1:], model.heavy_tails)
+    in_doubt = floor is not None and floor.scatter > ceiling and not declared
+    return Calibrated(floor, ceiling, known, vouched=in_doubt and vouches(trial, request))
 
 
 def sound_floor(finding: Finding) -> NoiseFloor | None:

@@ -15,17 +15,14 @@ from pplreg.judge.compare import Limits, compare, scatter_between
 
 
 def _control(trial: Trial, chunks: Sequence[int]) -> Trace | Control:
-    """Quantized weights and caches keep their values, so only the arithmetic differs."""
+    """Quantized weights keep their values. Flash attention would round the cache to half precision."""
     prepared, own = trial.prepared, trial.prepared.case.settings
     if not prepared.model.facts.small:
         return Control(error=f"the model has over {SMALL_MODEL_PARAMETERS / 1e9:g} billion parameters")
     plain = Settings(own.ctx_size, own.ctx_size, score_from=own.score_from, threads=own.threads)
     rope = ("rope_scaling", "rope_scale", "rope_freq_base", "yarn_orig_ctx")
     plain = replace(plain, **{name: getattr(own, name) for name in rope})
-    if own.quantized_cache:
-        plain = replace(plain, flash_attn="on", cache_type_k=own.cache_type_k, cache_type_v=own.cache_type_v)
-    else:
-        plain = replace(plain, flash_attn="off", cache_type_k="f32", cache_type_v="f32")
+    plain = replace(plain, flash_attn="off", cache_type_k="f32", cache_type_v="f32")
     try:
         model = trial.models.quantized(prepared.model, "F32")
     except (PplregError, OSError) as error:
@@ -38,10 +35,12 @@ def _control(trial: Trial, chunks: Sequence[int]) -> Trace | Control:
     return Control(error="it is not finite itself") if run.trace.first_nonfinite() else run.trace
 
 
-def before_and_after(trial: Trial, baseline: Trace, chunk: int) -> Control:
-    if isinstance(exact := _control(trial, [chunk]), Control):
+def before_and_after(trial: Trial, baseline: Trace, chunk: int | None = None) -> Control:
+    """Of one chunk, or of all."""
+    chunks = range(len(baseline.digests)) if chunk is None else [chunk]
+    if isinstance(exact := _control(trial, chunks), Control):
         return exact
-    before, after = (scatter_between(trace.select([chunk]), exact) for trace in (baseline, trial.run.trace))
+    before, after = (scatter_between(trace.select(chunks), exact) for trace in (baseline, trial.run.trace))
     return Control((before, after), chunk=chunk)
 
 
@@ -51,4 +50,5 @@ def case_and_twin(trial: Trial, twin: Trace, floor: NoiseFloor, limits: Limits) 
         return exact
     own, other = (compare(trace, exact, floor, limits) for trace in (trial.run.trace, twin))
     distances = (float(own.change.distance.mean()), float(other.change.distance.mean()))
-    return Control(distances, both_off=own.failed and other.failed)
+    both_should_be = trial.prepared.case.settings.quantized_cache  # for what the cache's type loses
+    return Control(distances, both_off=own.failed and other.failed and not both_should_be)

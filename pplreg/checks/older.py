@@ -4,15 +4,28 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pplreg.checks import parity, scoring
+from pplreg.checks.auditing import audit
 from pplreg.checks.calibration import calibrate
 from pplreg.checks.rerun import rerun
 from pplreg.checks.trial import Trial
-from pplreg.core.findings import BaselineCompared, Calibrated, Finding, Findings, Kind, Twin, TwinCompared
+from pplreg.checks.twins import twin_of
+from pplreg.core.audit import QUICK
+from pplreg.core.findings import (
+    Audited,
+    BaselineCompared,
+    Calibrated,
+    Finding,
+    Findings,
+    Kind,
+    Twin,
+    TwinCompared,
+)
 from pplreg.core.trace import Trace
 from pplreg.judge.compare import OTHER_MACHINE, compare
 from pplreg.judge.decide import is_fault
 
 _RERUNS = 8  # a race that showed once here need not show at once there
+_AS_WRONG = 1.5  # other inputs alone can move a wrong op's error that much
 
 
 def _twin_is_unchanged(trial: Trial, against: Trial, twin: Twin, trace: Trace) -> bool:
@@ -26,6 +39,20 @@ def _twin_is_unchanged(trial: Trial, against: Trial, twin: Twin, trace: Trace) -
     limits = trial.limits(OTHER_MACHINE if trial.lookup.cross_platform else 1)
     floor = calibrated.floor if isinstance(calibrated, Calibrated) else None
     return floor is not None and not compare(theirs, trace, floor, limits).failed
+
+
+def _has_the_same_wrong_ops(against: Trial, ours: Audited) -> bool:
+    twin = twin_of(against, ours.twin.kind) if ours.twin else None
+    theirs = audit(against, twin[1] if twin else against.prepared.request(), QUICK)
+    if not isinstance(theirs, Audited) or not ours.wrong:
+        return False
+    return all(
+        any(
+            r.group == own.group and _AS_WRONG * r.deviation.excess > own.deviation.excess
+            for r in theirs.wrong
+        )
+        for own in ours.wrong
+    )
 
 
 def _their_findings(against: Trial, like: Finding) -> Iterator[Finding]:
@@ -48,6 +75,8 @@ def mark(trial: Trial, against: Trial, findings: Findings) -> Findings:
     def is_older(finding: Finding) -> bool:
         if not is_fault(finding) or isinstance(finding, BaselineCompared):
             return False
+        if isinstance(finding, Audited):
+            return _has_the_same_wrong_ops(against, finding)
         if isinstance(finding, TwinCompared):
             assert finding.twin is not None
             return case_is_unchanged and _twin_is_unchanged(trial, against, finding.twin, finding.trace)

@@ -1,16 +1,20 @@
 """The case agrees with its twins. That needs no baseline, so it also sees a fault in one."""
 
+from dataclasses import replace
 from functools import partial
 from typing import get_args
 
 from pplreg.checks import float32
+from pplreg.checks.auditing import audit
 from pplreg.checks.trial import Trial
 from pplreg.checks.twins import twin_of
 from pplreg.checks.widening import compare_widening, trusted_floor
+from pplreg.core.audit import QUICK
 from pplreg.core.case import TwinKind
 from pplreg.core.findings import (
     Finding,
     Interrupted,
+    Kind,
     Nonfinite,
     NotApplicable,
     TwinCompared,
@@ -70,6 +74,8 @@ def check_twin(trial: Trial, kind: TwinKind) -> list[Finding]:
         return findings
     diagnose = compared.failed and trial.diagnose
     control = float32.case_and_twin(trial, run.trace, compared.floor, limits) if diagnose else None
+    if diagnose and (audited := audit(trial, request, QUICK)).kind is Kind.WRONG_OP:
+        findings.append(replace(audited, twin=twin))
     return [TwinCompared(run.trace, compared, control, twin=twin), *findings]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from pplreg.checks import baseline, calibration, offload, older, parity, rerun, scoring, variables
+from pplreg.checks import baseline, calibration, offload, older, ops, parity, rerun, scoring, variables
 from pplreg.checks.trial import Trial
 from pplreg.core.errors import PplregError
 from pplreg.core.findings import Finding, Findings, Interrupted, Kind
@@ -14,6 +14,7 @@ CHECKS: Mapping[str, Check] = {
     "offload": offload.check,
     "variables": variables.check,
     "rerun": rerun.check,
+    "ops": ops.check,
     "baseline": baseline.check,
     "calibration": calibration.check,
     "parity": parity.check,

@@ -6,9 +6,10 @@ from functools import cached_property
 
 from pplreg.checks.prepared import PreparedCase
 from pplreg.core.baseline import Baseline
+from pplreg.core.errors import PplregError
 from pplreg.core.findings import TWINS_MUST_DO, Finding, NoBaseline
 from pplreg.core.records import NoiseFloor, Tolerance
-from pplreg.core.runs import Run, RunFailure, RunRequest
+from pplreg.core.runs import Role, Run, RunFailure, RunRequest
 from pplreg.engine.executor import Executor
 from pplreg.inputs.models import ModelStore
 from pplreg.judge.compare import Limits
@@ -47,6 +48,7 @@ class Trial:
     against: "Trial | None" = None  # the same case on the --against engine
     calibrate: bool = False  # measure the floor, whether or not the verdict needs it
     diagnose: bool = False  # consult the float32 control about failures
+    cpu_twin: bool = True
 
     @cached_property
     def outcome(self) -> Run | RunFailure:
@@ -74,6 +76,13 @@ class Trial:
     @cached_property
     def lookup(self) -> Lookup:
         return self.find_baseline(self)
+
+    def is_bundled(self, role: Role) -> bool:
+        try:
+            engine, bundled = map(self.executor.engines, (role, Role.BUNDLED))
+        except PplregError:
+            return False
+        return engine.contents.fingerprint == bundled.contents.fingerprint
 
     def limits(self, slack: float = 1, tolerance: Tolerance | None = None) -> Limits:
         return Limits(self.suite_size, slack, tolerance or self.prepared.case.tolerance)

@@ -27,7 +27,8 @@ _MOST_WORK_FOR_ONE_THREAD = 1e11  # about seven seconds
 
 def _on_cpu(trial: Trial) -> Way:
     backend = trial.prepared.engine.backend
-    return None if backend == "cpu" else (backend, "the CPU", trial.prepared.request(backend="cpu"))
+    wanted = backend != "cpu" and trial.cpu_twin
+    return (backend, "the CPU", trial.prepared.request(backend="cpu")) if wanted else None
 
 
 def _whole_chunk(trial: Trial) -> Way:

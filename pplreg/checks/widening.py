@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
+from pplreg.checks.auditing import vouches
 from pplreg.checks.calibration import calibrate, sound_floor
 from pplreg.checks.trial import Trial
-from pplreg.core.errors import PplregError
 from pplreg.core.findings import Calibrated, Compared, Finding, Twin
 from pplreg.core.records import NoiseFloor
 from pplreg.core.runs import Role, RunRequest
@@ -23,14 +23,6 @@ def trusted_floor(trial: Trial, twin: Twin) -> NoiseFloor | None:
     )
 
 
-def _is_bundled(trial: Trial) -> bool:
-    try:
-        bundled = trial.executor.engines(Role.BUNDLED)
-    except PplregError:
-        return False
-    return trial.prepared.engine.contents.fingerprint == bundled.contents.fingerprint
-
-
 def _highest_trusted(trial: Trial, trusted: NoiseFloor | None) -> Iterator[float]:
     """Figures up to which a floor is believed, the cheapest first."""
     prepared, model = trial.prepared, trial.prepared.model
@@ -39,7 +31,7 @@ def _highest_trusted(trial: Trial, trusted: NoiseFloor | None) -> Iterator[float
         yield declared
         return
     usual = floors.usual(None, model.facts.tensor_types, prepared.case.settings, model.heavy_tails)
-    bundled = _is_bundled(trial)
+    bundled = trial.is_bundled(prepared.role)
     if bundled and prepared.engine.backend == "cpu":  # it cannot vouch for itself
         yield from () if trusted else (usual,)
         return
@@ -77,4 +69,6 @@ def compare_widening(
         highest = max(highest, figure)
         if not (compared := compare(floors.bounded(floor, highest, trusted))).failed:
             return compared, findings
+    if not trusted and all(vouches(trial, request) for request in sides):
+        return compare(floor), findings
     return replace(compared, untrusted_floor=floor.scatter), findings

@@ -13,6 +13,7 @@ from pplreg.core.findings import Findings, Interrupted, NoBaseline, Skipped
 from pplreg.core.result import CaseResult, Command, Result
 from pplreg.core.runs import RunFailure
 from pplreg.inputs.suite import Suite
+from pplreg.judge import culprits
 from pplreg.report import evidence
 
 
@@ -86,7 +87,7 @@ def each_case(workspace: Workspace, command: Command, suite: Suite, examine: Exa
         return result.model_copy(
             update={"cases": [plain_record(case.id, interrupted(error)) for case in cases]}
         )
-    notes: dict[str, list[str | None]] = {}
+    notes: dict[str, list[str]] = {}
     numbers = itertools.count(1)
 
     def work(case: Case) -> CaseResult:
@@ -100,14 +101,15 @@ def each_case(workspace: Workspace, command: Command, suite: Suite, examine: Exa
                 findings = {"scoring": [Skipped(f"another engine, as {cause.rpartition('. ')[0]}")]}
         record = judged(workspace, command, case, findings)
         notes[case.id] = [
-            evidence.note(finding)
+            note
             for finding in itertools.chain(*findings.values())
             if not (case.known and record.known and isinstance(finding, NoBaseline))  # it never gets one
+            for note in evidence.notes(finding)
         ]
         return record
 
     done = _in_order(order, jobs, work, examine.stop, options.fail_fast)
-    told = [*workspace.notes, *(note for case in cases if case.id in done for note in notes[case.id] if note)]
+    told = [*workspace.notes, *(note for case in cases if case.id in done for note in notes[case.id])]
     if len(done) < len(order) and command != "locate":
         told.append(f"stopped at the first failure: {len(order) - len(done)} cases did not run")
     done |= {
@@ -115,9 +117,7 @@ def each_case(workspace: Workspace, command: Command, suite: Suite, examine: Exa
         for case in cases
         if not workspace.can_run(case)
     }
+    records = [done[case.id] for case in cases if case.id in done]
     return result.model_copy(
-        update={
-            "cases": [done[case.id] for case in cases if case.id in done],
-            "notes": list(dict.fromkeys(told)),
-        }
+        update={"cases": records, "notes": list(dict.fromkeys(told)), "culprits": culprits.of_cases(records)}
     )

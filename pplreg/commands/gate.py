@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pplreg.checks import lookup
 from pplreg.checks.plan import CHECKS, Check, examine
 from pplreg.checks.trial import Lookup, Trial
+from pplreg.checks.twins import twin_of
 from pplreg.commands.verdicts import interrupted
 from pplreg.commands.workspace import Workspace
 from pplreg.core.case import Case
@@ -42,6 +43,7 @@ class Gate:
     find_baseline: Callable[[Trial], Lookup] | None = None  # in place of the one that the options name
     calibrate: bool = False  # whatever the options say
     diagnose: bool = True
+    large_cpu_twins: bool = True  # they take minutes
     first: Collection[str] = ()  # the ids of cases to start with
     checks: Mapping[str, Check] = field(default_factory=lambda: CHECKS)
     cached_roles: Collection[Role] = (Role.AGAINST,)  # the engine under test must really run
@@ -93,7 +95,9 @@ class Gate:
 
     def _trial(self, case: Case) -> Trial:
         workspace = self.workspace
-        plain = Trial(workspace.prepare(case), self._executor, workspace.models, len(self.suite.cases))
+        prepared = workspace.prepare(case)
+        cpu_twin = self.large_cpu_twins or prepared.model.facts.small
+        plain = Trial(prepared, self._executor, workspace.models, len(self.suite.cases), cpu_twin=cpu_twin)
         trial = replace(
             plain, calibrate=self.calibrate or workspace.options.calibrate, diagnose=self.diagnose
         )
@@ -122,9 +126,8 @@ class Gate:
 
     def __call__(self, case: Case) -> Findings:
         trial = self._trial(case)
-        if self._side_by_side and "cpu" in case.parity and trial.prepared.engine.backend != "cpu":
-            # The slowest run, and it waits for no other.
-            self._executor.start(trial.prepared.request(backend="cpu"))
+        if self._side_by_side and "cpu" in case.parity and (twin := twin_of(trial, "cpu")):
+            self._executor.start(twin[1])  # the slowest run, and it waits for no other
         findings = examine(trial, self.checks)
         with self._lock:
             self._users[case.model, case.quantize] -= 1

@@ -10,6 +10,7 @@ from pplreg.core.findings import Interrupted
 from pplreg.core.records import EngineInfo
 from pplreg.core.result import Result
 from pplreg.core.runs import RunFailure
+from pplreg.judge import culprits
 from pplreg.report.shared_paths import what_failures_share
 
 
@@ -70,7 +71,8 @@ def _merge_shards(parts: list[Result]) -> Result:
     if len(parts) > 1:  # what one shard's failures share may not hold for the whole
         notes = [note for note in notes if note not in {what_failures_share(part.cases) for part in parts}]
         notes += filter(None, [what_failures_share(merged)])
-    return first.model_copy(update={"shard": None, "cases": merged, "notes": notes})
+    named = culprits.of_cases(merged) if len(parts) > 1 else first.culprits
+    return first.model_copy(update={"shard": None, "cases": merged, "notes": notes, "culprits": named})
 
 
 def merge(results: Sequence[Result]) -> Result:
@@ -93,6 +95,7 @@ def merge(results: Sequence[Result]) -> Result:
         suite=", ".join(dict.fromkeys(run.suite for run in runs)),
         platform=", ".join(str(run.platform) for run in runs),
         cases=cases,
+        culprits=culprits.of_cases(cases),
         notes=[
             f"{run.platform}: {note}" for run in runs for note in (f"the engine was {run.engine}", *run.notes)
         ],

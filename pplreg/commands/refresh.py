@@ -26,7 +26,10 @@ def _as_baseline(case: CaseResult) -> Baseline:
     # The folder that an engine was built in means nothing to others who read the baseline.
     engine = case.provenance.engine.model_copy(update={"name": Path(case.provenance.engine.name).name or "."})
     provenance = case.provenance.model_copy(update={"engine": engine})
-    return Baseline(case.id, case.corpus, case.identity, provenance, case.floor, case.trace)
+    roundings = case.audit.roundings if case.audit else None
+    return Baseline(
+        case.id, case.corpus, case.identity, provenance, case.floor, case.trace, roundings=roundings
+    )
 
 
 def _what_checks_read(baseline: Baseline) -> tuple[object, ...]:
@@ -40,7 +43,8 @@ def _review(store: BaselineStore, case: CaseResult) -> tuple[CaseResult, Baselin
         return case.model_copy(update={"update": None}), None
     new = _as_baseline(case)
     old = store.replaceable(new.provenance.platform, new.corpus, new.case)
-    unchanged = old is not None and _what_checks_read(old) == _what_checks_read(new)
+    adds_roundings = old is not None and old.roundings is None and new.roundings is not None
+    unchanged = old is not None and _what_checks_read(old) == _what_checks_read(new) and not adds_roundings
     reviewed: dict[str, object] = {
         "update": "unchanged" if unchanged else "changed" if old else "new",
         "next_command": None,

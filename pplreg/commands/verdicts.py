@@ -1,5 +1,7 @@
 """From a case's findings to its record: the policy that holds for it, the decision, and the words."""
 
+from typing import Literal
+
 from pplreg.commands.workspace import Workspace
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError
@@ -26,9 +28,8 @@ def plain_record(name: str, *findings: Finding) -> CaseResult:
 def _policy(workspace: Workspace, command: Command, case: Case) -> Policy:
     options, engine = workspace.options, workspace.engines.tested
     own, on_cpu = (case.is_known_to_fail(engine.platform_of(b), engine.info) for b in (engine.backend, "cpu"))
-    return Policy(
-        options.strict, options.exact, command == "refresh", "case" if own else "cpu-twin" if on_cpu else None
-    )
+    known: Literal["case", "cpu-twin"] | None = "case" if own else "cpu-twin" if on_cpu else None
+    return Policy(options.strict, options.exact, command == "refresh", known, not options.against)
 
 
 def _next_command(workspace: Workspace, command: Command, case: Case, decision: Decision) -> str | None:

@@ -1,10 +1,11 @@
 """What checks find. A finding holds figures: `judge.decide` gives it a verdict, and `report` its words."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
+from pplreg.core.audit import Audit, Growth, Reading
 from pplreg.core.baseline import Baseline
 from pplreg.core.case import TwinKind
 from pplreg.core.records import Identity, NoiseFloor, Provenance
@@ -20,6 +21,8 @@ class Kind(Enum):
     NONFINITE = auto()
     VARIANCE = auto()
     BEYOND_TOLERANCE = auto()
+    ERROR_GREW = auto()
+    WRONG_OP = auto()
     DISAGREEMENT = auto()
     FLOOR_TOO_HIGH = auto()
     # Not measured.
@@ -35,6 +38,8 @@ class Kind(Enum):
     OTHER_BACKEND = auto()
     OTHER_VARIABLES = auto()
     LEFT_THE_GPU = auto()
+    NOT_AUDITED = auto()
+    MORE_EXACT = auto()
     ROUNDING = auto()
     ROUNDING_ACROSS_PLATFORMS = auto()
     SAME_BITS = auto()
@@ -44,6 +49,7 @@ class Kind(Enum):
 
 # A baseline is missing through no fault of the user's, so every twin stands in for it.
 TWINS_MUST_DO = (Kind.NO_BASELINE_HERE, Kind.NO_BASELINE_YET)
+_CLEAR_MOVE = 1.1
 
 
 @dataclass(frozen=True)
@@ -184,6 +190,7 @@ class Compared:
     floor: NoiseFloor
     same_bits: bool
     meaningless: bool  # the limits would pass nearly anything
+    would_catch: tuple[float, float]  # nine times in ten: a change in mean NLL, and added scatter, in nats
     untrusted_floor: float | None = None  # the engine's own, higher floor, under which it would pass
 
     @property
@@ -207,6 +214,41 @@ class Control:
     chunk: int | None = None  # where only one was scored
     error: str | None = None
 
+    @property
+    def moved(self) -> Literal["toward", "away from", "neither toward nor away from"]:
+        """The second trace, from the first."""
+        before, after = self.distances or (0, 0)
+        if after * _CLEAR_MOVE < before:
+            return "toward"
+        return "away from" if after > before * _CLEAR_MOVE else "neither toward nor away from"
+
+
+@dataclass(frozen=True)
+class Audited(Finding):
+    """A sample of the run's ops, against exact arithmetic."""
+
+    audit: Audit
+    wrong: Sequence[Reading]
+    unjudged: Sequence[str]
+    # Beside a reference of the same platform, by group: the method, or the error, then and now.
+    grown: Sequence[Growth] = ()
+    new_methods: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    more_exact: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.WRONG_OP if self.wrong else Kind.ERROR_GREW if self.grown else Kind.NOTHING_WRONG
+
+
+@dataclass(frozen=True)
+class NotAudited(Finding):
+    cause: str
+    by_design: bool = False
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.NOTHING_WRONG if self.by_design else Kind.NOT_AUDITED
+
 
 @dataclass(frozen=True)
 class BaselineCompared(Finding):
@@ -214,11 +256,14 @@ class BaselineCompared(Finding):
     cross_platform: bool = False
     worst_tokens: Sequence[WorstToken] = ()
     control: Control | None = None
+    gain: Audited | None = None  # set where it is nearer to exact than the --against engine
 
     @property
     def kind(self) -> Kind:
         if self.compared is None or self.compared.same_bits:
             return Kind.SAME_BITS
+        if self.gain:
+            return Kind.MORE_EXACT
         if self.compared.undecided:
             return Kind.LIMIT_TOO_WIDE
         if self.compared.failed:
@@ -252,12 +297,13 @@ class Calibrated(Finding):
     ceiling: float  # nats
     ceiling_is_known: bool  # it holds for this backend, or the case sets it
     nonfinite: bool = False
+    vouched: bool = False  # its ops are sound, so a floor over the ceiling is the model's own
 
     @property
     def kind(self) -> Kind:
         if self.floor is None:
             return Kind.FLOOR_TOO_HIGH if self.nonfinite else Kind.ERROR
-        if self.floor.scatter > self.ceiling:
+        if self.floor.scatter > self.ceiling and not self.vouched:
             return Kind.FLOOR_TOO_HIGH if self.ceiling_is_known else Kind.TOO_NOISY
         return Kind.NOTHING_WRONG
 

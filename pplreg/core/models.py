@@ -48,6 +48,13 @@ class Model:
 
 
 @dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
 class Quantizing:
     source: Path
     target: Path

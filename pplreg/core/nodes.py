@@ -16,8 +16,12 @@ class Node:
     shape: tuple[int, ...]
     backend: str
     masks: bool  # its output is a mask, or has one added
-    layout: str  # its parameters, and the shapes of its inputs
+    layout: str  # its op, the count of its inputs, and its parameters
     reads_previous: bool  # it takes the output of the op just before, so the two could be fused
+
+    @property
+    def has_parameters(self) -> bool:
+        return not self.layout.endswith(" ")
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,11 @@ Limit = Annotated[Positive, AfterValidator(lambda value: min(max(value, 1e-30), 
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
+def later() -> Any:
+    """A field that format 1 began without. It is written only where it says something."""
+    return Field(default=None, exclude_if=lambda value: value is None)
+
+
 class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
@@ -27,6 +32,7 @@ class Tolerance(Record):
     scatter: Limit | None = None  # times the noise floor
     variance: Limit | None = None  # nats of scatter between reruns
     floor: Limit | None = None  # nats: the highest noise floor to accept
+    ops: Limit | None = None  # times the error that an op is allowed against exact arithmetic
 
 
 class NoiseFloor(Record):

@@ -10,17 +10,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
 from pplreg.core import offload, trace_codec
+from pplreg.core.audit import KnownRounding
 from pplreg.core.case import TwinKind
-from pplreg.core.records import EngineInfo, Identity, NoiseFloor, Provenance, Record
+from pplreg.core.records import EngineInfo, Identity, NoiseFloor, Provenance, Record, later
 from pplreg.core.trace import Trace
 
 FORMAT = 1
 _JUDGING = ("check", "refresh", "variance", "locate")
-
-
-def _later() -> Any:
-    """A field that format 1 began without. It is written only where it says something."""
-    return Field(default=None, exclude_if=lambda value: value is None)
 
 
 class Verdict(StrEnum):
@@ -133,6 +129,31 @@ class CorpusSource(Record):
     digest: str  # of the text that was scored
 
 
+class Culprit(Record):
+    op: str
+    tensor: str
+    layer: int | None
+    weight_type: str | None
+    shape: list[int]
+    backend: str
+    finding: str
+    error: float | None = None  # relative to the reference's output
+    times_rounding: float | None = None
+    layers: list[int] = Field(default_factory=list)  # all where this op is wrong
+    rows: tuple[int, int] | None = None
+    columns: tuple[int, int] | None = None
+    cases: list[str] | None = later()  # the failing cases that show it, in a check
+
+
+class OpsAudit(Record):
+    """A sample of the case's ops, against exact arithmetic."""
+
+    nodes: int
+    times_rounding: float  # the largest error, as a share of what sound kernels may show
+    unjudged: list[str]  # ops with no reference that fits
+    roundings: dict[str, KnownRounding] | None = later()  # for a baseline
+
+
 class CaseResult(Record):
     id: str
     verdict: Verdict | None = None  # `score` gives none
@@ -162,9 +183,11 @@ class CaseResult(Record):
     update: Literal["new", "changed", "unchanged"] | None = None  # set once `refresh` finds the run sound
     trace: StoredTrace | None = None
     baseline_trace: StoredTrace | None = None
-    corpus_source: CorpusSource | None = _later()
-    known: str | None = _later()  # why its failure does not fail the run
-    acceptable: bool | None = _later()  # as a baseline; set where the run was calibrated
+    corpus_source: CorpusSource | None = later()
+    known: str | None = later()  # why its failure does not fail the run
+    acceptable: bool | None = later()  # as a baseline; set where the run was calibrated
+    audit: OpsAudit | None = later()
+    culprits: list[Culprit] | None = later()
 
     def __repr_args__(self) -> list[tuple[str, object]]:
         return [("id", self.id), ("verdict", self.verdict and str(self.verdict)), ("ppl", self.ppl)]
@@ -184,21 +207,6 @@ class CaseResult(Record):
     def left_on_cpu(self) -> list[str]:
         """Which of "matmuls" and "attention" the GPU did none of."""
         return offload.left_on_cpu(self.provenance.run) if self.provenance else []
-
-
-class Culprit(Record):
-    op: str
-    tensor: str
-    layer: int | None
-    weight_type: str | None
-    shape: list[int]
-    backend: str
-    finding: str
-    error: float | None = None  # relative to the reference's output
-    times_rounding: float | None = None
-    layers: list[int] = Field(default_factory=list)  # all where this op is wrong
-    rows: tuple[int, int] | None = None
-    columns: tuple[int, int] | None = None
 
 
 class OpError(Record):

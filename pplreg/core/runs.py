@@ -1,5 +1,6 @@
 """What is asked of an engine, and what comes back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -7,7 +8,8 @@ from typing import Literal
 
 import xxhash
 
-from pplreg.core.models import Model, ModelFacts
+from pplreg.core.audit import Sample
+from pplreg.core.models import Model, ModelFacts, StoredTensor
 from pplreg.core.settings import Settings
 from pplreg.core.trace import Array, Trace
 
@@ -72,6 +74,19 @@ class RunRequest:
     @property
     def chunks(self) -> list[int]:
         return [chunk for batch in self.batches for chunk in batch]
+
+
+@dataclass(frozen=True)
+class AuditRequest:
+    """The ops of a run's first batch, computed again exactly."""
+
+    run: RunRequest
+    sample: Sample
+    weights: Mapping[str, StoredTensor] = field(compare=False)
+
+    @property
+    def model(self) -> ModelFacts:
+        return self.run.model
 
 
 @dataclass(frozen=True)

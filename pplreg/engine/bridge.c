@@ -390,6 +390,16 @@ void pr_describe(struct ggml_tensor *tensor, struct pr_tensor *out) {
     }
 }
 
+// Its own and those of its inputs, each on a line. It is valid until the next call.
+const char *pr_names(struct ggml_tensor *tensor) {
+    static char names[9 * (GGML_MAX_NAME + 1)];
+    char *end = stpcpy(names, tensor->name);
+    for (int i = 0; i < 8; i++) {
+        if (tensor->src[i]) end = stpcpy(stpcpy(end, "\n"), tensor->src[i]->name);
+    }
+    return names;
+}
+
 // ---- the census: which op ran on which buffer, with which weight or cache type
 
 #define MAX_CENSUS 1024
@@ -437,7 +447,51 @@ void pr_each_census_field(on_text report) {
     for (int at = 0; at < 3 * census_size; at++) report(census[at / 3][at % 3]);
 }
 
+// ---- a node in brief, for planning an audit
+
+struct pr_outline {
+    const char *op, *type, *matrix_type, *buffer;  // no op for a node that computes nothing
+    uint64_t kind;                                 // a hash of its op, parameters, types and shapes
+    int64_t tokens, largest;                       // the latter counts the values of a tensor that is no weight
+    struct ggml_tensor *memory, *sources[8];       // the nodes whose output they are, or are a view of
+};
+
+static uint64_t mixed(uint64_t hash, const void *data, size_t size) {
+    for (size_t i = 0; i < size; i++) hash = (hash ^ ((const uint8_t *)data)[i]) * 0x100000001b3;
+    return hash;
+}
+
+static struct ggml_tensor *node_behind(struct ggml_tensor *tensor) {
+    tensor = tensor && tensor->view_src ? tensor->view_src : tensor;
+    return tensor && tensor->op != GGML_OP_NONE ? tensor : NULL;
+}
+
+void pr_outline(struct ggml_tensor *tensor, struct pr_outline *out) {
+    out->op = computes(tensor) ? ggml_op_desc(tensor) : NULL;
+    if (!out->op) return;
+    struct pr_tensor node;
+    pr_describe(tensor, &node);
+    out->type = node.type;
+    out->buffer = node.buffer;
+    struct ggml_tensor *matrix = tensor->src[tensor->op == GGML_OP_FLASH_ATTN_EXT];
+    out->matrix_type = matrix ? ggml_type_name(matrix->type) : "";
+    out->tokens = tensor->ne[tensor->op == GGML_OP_MUL_MAT ? 1 : 2];
+    out->memory = node_behind(tensor);
+    out->largest = tensor->op == GGML_OP_SET_ROWS ? 0 : ggml_nelements(tensor);
+    out->kind = mixed(mixed(1, out->op, strlen(out->op)), tensor->op_params, sizeof tensor->op_params);
+    for (int i = -1; i < 8; i++) {
+        struct ggml_tensor *each = i < 0 ? tensor : tensor->src[i];
+        if (i >= 0) out->sources[i] = node_behind(each);
+        if (!each) continue;
+        out->kind = mixed(mixed(out->kind, each->ne, sizeof each->ne), &each->type, sizeof each->type);
+        if (i >= 0 && out->sources[i] && ggml_nelements(each) > out->largest) out->largest = ggml_nelements(each);
+    }
+}
+
 // ---- a node's data
+
+// The inputs of a split may still be on their way to the device.
+void pr_synchronize(struct pr_context *context) { llama_synchronize(context->llama); }
 
 void pr_read(struct ggml_tensor *tensor, void *data) { ggml_backend_tensor_get(tensor, data, 0, ggml_nbytes(tensor)); }
 void pr_write(struct ggml_tensor *tensor, void *data) { ggml_backend_tensor_set(tensor, data, 0, ggml_nbytes(tensor)); }

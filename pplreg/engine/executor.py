@@ -6,20 +6,37 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, TypeVar
 
+from pplreg.core.audit import Audit
 from pplreg.core.errors import PplregError
 from pplreg.core.records import Identity
-from pplreg.core.runs import Role, Run, RunFailure, RunRequest
+from pplreg.core.runs import AuditRequest, Role, Run, RunFailure, RunRequest
 from pplreg.engine.engine import Engine
 from pplreg.engine.pool import EnginePool, Need
 from pplreg.engine.supervisor import failure_of
+from pplreg.engine.worker import Worker
 from pplreg.store import runs as cache
-from pplreg.store.files import key_of
+from pplreg.store.files import digest_of, key_of
 
 _PROCESS_BYTES, _DRIVER_BYTES = 200 << 20, 600 << 20
 _SHORT_OF_MEMORY = re.compile(
     r"out of (\w+ )?memory|lack of memory|OutOf\w+Memory|to allocate|bad_alloc", re.I
 )
+
+
+T = TypeVar("T")
+
+
+@lru_cache(maxsize=1)
+def _auditing_code() -> str:
+    """A kept audit holds only as long as the references and their limits do."""
+    package = Path(__file__).parents[1]
+    return key_of(
+        *map(digest_of, [*sorted(package.glob("exact/*.py")), package / "engine/child/auditing.py"])
+    )
 
 
 def need_of(request: RunRequest, engine: Engine) -> Need:
@@ -53,24 +70,30 @@ class Executor:
     ) -> None:
         self._pool, self.engines, self._note, self._cached_roles = pool, engines, note, cached_roles
         self._lock = threading.Lock()
-        self._runs: dict[RunRequest, Future[Run | RunFailure]] = {}
+        self._outcomes: dict[RunRequest | AuditRequest, Future[Any]] = {}
         self._ahead = ThreadPoolExecutor(pool.capacity.jobs)
         # A GPU takes longer to switch between processes than to decode a token of a small model.
         self._gpu_turn = threading.Lock()
 
-    def run(self, request: RunRequest) -> Run | RunFailure:
-        """Safe from any thread. One that asks for a run in progress waits for it."""
-        mine: Future[Run | RunFailure] = Future()
+    def _once(self, request: RunRequest | AuditRequest, work: Callable[[], T]) -> T | RunFailure:
+        """Safe from any thread. One that asks for work in progress waits for it."""
+        mine: Future[T | RunFailure] = Future()
         with self._lock:
-            outcome = self._runs.setdefault(request, mine)
+            outcome: Future[T | RunFailure] = self._outcomes.setdefault(request, mine)
         if outcome is mine:
             try:
-                mine.set_result(self._recall_or_run(request))
+                mine.set_result(work())
             except (PplregError, OSError) as error:
                 mine.set_result(failure_of(error))
             except BaseException as error:
                 mine.set_exception(error)
         return outcome.result()
+
+    def run(self, request: RunRequest) -> Run | RunFailure:
+        return self._once(request, lambda: self._recall_or_run(request))
+
+    def audit(self, request: AuditRequest) -> Audit | RunFailure:
+        return self._once(request, lambda: self._recall_or_audit(request))
 
     def start(self, request: RunRequest) -> None:
         """Begin a run that will be asked for."""
@@ -84,7 +107,9 @@ class Executor:
     def release(self, weights: str) -> None:
         """Free the runs of a model that no further case uses."""
         with self._lock:
-            self._runs = {key: run for key, run in self._runs.items() if key.model.weights != weights}
+            self._outcomes = {
+                key: kept for key, kept in self._outcomes.items() if key.model.weights != weights
+            }
 
     def distrust(self, request: RunRequest) -> None:
         """Take a run that could not be repeated out of the cache."""
@@ -107,21 +132,38 @@ class Executor:
         if key and (kept := cache.load(key)):
             self._note("the reference engine's figures come from the cache where they can")
             return kept
-        run = self._run_on_pool(request)
+        settings = request.job.settings
+        takes_turns = (
+            (settings.stepwise or settings.ramp) and request.job.backend != "cpu" and settings.gpu_layers < 0
+        )
+        run = self._on_pool(
+            request, lambda worker: worker.run(request, self._gpu_turn if takes_turns else None)
+        )
         if key and not run.trace.first_nonfinite():
-            try:
-                cache.save(key, run)
-            except PplregError as error:
-                self._note(f"the reference engine's runs were not kept: {str(error).rpartition(': ')[2]}")
+            self._keep(partial(cache.save, key, run))
         return run
 
-    def _run_on_pool(self, request: RunRequest) -> Run:
+    def _recall_or_audit(self, request: AuditRequest) -> Audit:
+        key = self._cache_key(request.run)
+        key = key and key_of(key, request.sample, _auditing_code())
+        if key and (kept := cache.load_audit(key)):
+            return kept
+        audit = self._on_pool(request.run, lambda worker: worker.audit(request))
+        if key:
+            self._keep(partial(cache.save_audit, key, audit))
+        return audit
+
+    def _keep(self, save: Callable[[], None]) -> None:
+        try:
+            save()
+        except PplregError as error:
+            self._note(f"the reference engine's runs were not kept: {str(error).rpartition(': ')[2]}")
+
+    def _on_pool(self, request: RunRequest, work: Callable[[Worker], T]) -> T:
         need = need_of(request, self.engines(request.role))
-        settings = request.job.settings
-        takes_turns = (settings.stepwise or settings.ramp) and not need.on_cpu and settings.gpu_layers < 0
         try:
             with self._pool.lease(need) as worker:
-                return worker.run(request, self._gpu_turn if takes_turns else None)
+                return work(worker)
         except PplregError as error:
             failure = failure_of(error)
             if not _SHORT_OF_MEMORY.search(" ".join((failure.cause, *failure.log))):
@@ -129,4 +171,4 @@ class Executor:
         # The estimate may be too low, and a verdict must not depend on what else was loaded.
         self._note("a run was short of memory, so it was tried again with nothing else loaded")
         with self._pool.lease(replace(need, alone=True)) as worker:
-            return worker.run(request)
+            return work(worker)

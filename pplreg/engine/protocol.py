@@ -1,6 +1,7 @@
 """The plain values that pass between the supervisor and its child."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -36,22 +37,6 @@ class Inventory:
 
 
 @dataclass(frozen=True)
-class StoredTensor:
-    path: Path
-    start: int
-    size: int
-
-
-@dataclass(frozen=True)
-class Audit:
-    """Which nodes to compute again exactly."""
-
-    keys: frozenset[str]
-    weights: dict[str, StoredTensor]
-    seconds: float  # after which only the first node of each op, types and shape is taken
-
-
-@dataclass(frozen=True)
 class Watch:
     """What to do at the nodes of one pass."""
 
@@ -63,7 +48,6 @@ class Watch:
     send_to: Path | None = None  # a pipe that takes each output
     receive_from: Path | None = None  # a pipe that gives the reference's outputs
     marker: Path | None = None  # a file that holds the last node started, and survives a crash
-    audit: Audit | None = None  # it needs a stop at every node
 
 
 @dataclass
@@ -76,9 +60,9 @@ class Sighting:
     output: Array | None = None
     nonfinite: tuple[Node, NodeError | None] | None = None
     errors: list[tuple[Node, NodeError]] = field(default_factory=list)
-    allowed: dict[str, float] = field(default_factory=dict)  # for each audited node, what rounding explains
 
 
+@cache
 def backend_of(name: str) -> str:
     """The backend behind a registry, device or buffer name, such as MTL0_Private or CUDA_Host."""
     name = name.lower().removeprefix("meta(").partition(",")[0].rstrip(")")  # as in Meta(CUDA0,CUDA1)

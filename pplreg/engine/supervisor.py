@@ -20,8 +20,9 @@ from pplreg.store.files import refuse_full_disk
 DEFAULT_TIMEOUT = 120.0
 _START_TIMEOUT = 60.0  # a short --timeout is meant for kernels, not for loading a driver
 _LOG_LINES = 12
-# The child must import this very copy of pplreg, and nothing from the working folder. numpy's BLAS is not
-# used there, yet would start a thread for each core. The variable is put back for the engine's own BLAS.
+# The child must import this very copy of pplreg, and nothing from the working folder. numpy's BLAS would
+# start a thread for each core, and the pool has given those to others.
+# The variable is put back for the engine's own BLAS.
 _RUN_CHILD = """
 import os, runpy, sys
 home, kept = sys.argv.pop(), os.environ.copy()

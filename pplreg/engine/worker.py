@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pplreg.core.audit import Audit
 from pplreg.core.errors import PplregError
 from pplreg.core.models import Quantizing
-from pplreg.core.runs import Job, Run, RunInfo, RunRequest, Usage
+from pplreg.core.runs import AuditRequest, Job, Run, RunInfo, RunRequest, Usage
 from pplreg.core.trace import Array, Trace, TraceBuilder
 from pplreg.engine.protocol import Launch
 from pplreg.engine.supervisor import Child, EngineDied
@@ -90,6 +91,16 @@ class Worker(Child):
     ) -> tuple[Trace, Usage]:
         """Score [chunk, position] tokens in the context that is open."""
         return self.collect(batches, "score", tokens, batches, likely, on_batch=on_batch)
+
+    def audit(self, request: AuditRequest) -> Audit:
+        self.open(request.run.job, watched=True)
+        tokens = request.run.tokens.ids[list(request.run.batches[0])]
+        try:
+            found: Audit = self.call("audit", tokens, request.sample, request.weights)
+        except EngineDied as death:
+            death.chunks = request.run.batches[0]
+            raise
+        return found
 
     def run(self, request: RunRequest, turn: AbstractContextManager[object] | None = None) -> Run:
         """`turn` is held while it decodes."""

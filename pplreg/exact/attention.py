@@ -1,12 +1,16 @@
 """Softmax, attention, the indexer that picks its tokens, and the rotation of its queries and keys."""
 
+import itertools
 import math
+from functools import cache, lru_cache
 
 import numpy as np
 
 from pplreg.core.trace import Array
-from pplreg.exact.call import Call, tiled
+from pplreg.exact import rounding
+from pplreg.exact.call import Call, spread, tiled
 
+_MOST_HEADS, _MOST_PRODUCTS = 4, 1 << 25
 _NEIGHBOURS, _SECTIONS, _INTERLEAVED = 0, 8, 40  # RoPE's modes, but for that of two halves
 
 
@@ -34,27 +38,73 @@ def soft_max(call: Call) -> Array:
     return np.where((scores == -np.inf).all(-1, keepdims=True), np.nan, weights)
 
 
-def flash_attention(call: Call) -> Array:
-    queries, keys, values = call[0], call.operand(1), call.operand(2)
-    mask, sinks, cells = map(call.optional, (3, 4, 5))
+def _attend(call: Call) -> tuple[Array, Array]:
+    """The output for a sample of the heads and tokens, and the error that sound kernels show in it."""
+    queries, keys, values, mask = call.operand(0), call.operand(1), call.operand(2), call.sources[3]
+    sinks, cells = map(call.optional, (4, 5))
     scale, max_bias, cap = call.reals[:3]
-    streams, heads, tokens, _ = queries.shape
-    slopes, output = _slopes(heads, max_bias), np.empty(call.shape)
-    for stream, head in np.ndindex(streams, heads):
+    streams, heads, count, depth = queries.shape
+    taken = spread(heads, call.effort * _MOST_HEADS)
+    work = streams * taken.size * depth * (keys.shape[2] if cells is None else cells.shape[-1])
+    tokens = spread(count, call.effort * _MOST_PRODUCTS // work, edge=4)
+    slopes, output, error = (
+        _slopes(heads, max_bias),
+        np.full(call.shape, np.nan),
+        np.ones((*call.shape[:3], 1)),
+    )
+    narrow = 2 * rounding.BFLOAT * (values.type == "bf16")
+
+    @cache
+    def visible(stream: int, plane: int) -> tuple[Array, Array, Array]:
+        """The rest of the cache may hold anything."""
         listed = np.arange(keys.shape[2]) if cells is None else cells[0, 0, stream]
-        bias = np.where(listed < 0, -np.inf, np.zeros((tokens, 1)))
-        if mask is not None:
-            bias += slopes[head] * mask[stream % mask.shape[0], head % mask.shape[1], :tokens]
-        seen = (bias > -np.inf).any(axis=0)  # the rest of the cache may hold anything
-        k, v = (
-            cache[stream * cache.shape[0] // streams, head * cache.shape[1] // heads, listed[seen]]
-            for cache in (keys, values)
+        bias = np.where(listed < 0, -np.inf, np.zeros((tokens.size, 1)))
+        bias += mask[stream % mask.shape[0], plane, tokens] if mask else 0
+        seen = (bias > -np.inf).any(axis=0)
+        return listed[seen], bias[:, seen], (bias > -np.inf).sum(-1)
+
+    @lru_cache(maxsize=2)
+    def cached(source: int, stream: int, head: int, plane: int) -> Array:
+        operand = call.operand(source)
+        return operand[stream * operand.shape[0] // streams, head, visible(stream, plane)[0]]
+
+    for stream, head in itertools.product(range(streams), taken):
+        plane = head % mask.shape[1] if mask else 0
+        _, bias, terms = visible(stream, plane)
+        if not bias.size:
+            output[stream, tokens, head] = 0
+            continue
+        q = queries[stream, head, tokens]
+        k, v = (cached(at, stream, head * call.operand(at).shape[1] // heads, plane) for at in (1, 2))
+        scores = scale * q @ k.T
+        scores = (cap * np.tanh(scores / cap) if cap else scores) + slopes[head] * bias
+        weights = _weights(scores, -np.inf if sinks is None else sinks.ravel()[head])
+        output[stream, tokens, head] = result = weights @ v
+        # A score's error moves the output toward that token's value, in proportion to its weight.
+        of_scores = (
+            rounding.activation_variance(call, q, keys.type) @ rounding.weight_squares(call, k, keys.type).T
         )
-        scores = scale * queries[stream, head] @ k.T
-        scores = (cap * np.tanh(scores / cap) if cap else scores) + bias[:, seen]
-        sink = -np.inf if sinks is None else sinks.ravel()[head]
-        output[stream, :, head] = _weights(scores, sink) @ v if seen.any() else 0
+        size, sizes = np.square(result).mean(-1), np.square(v).mean(-1)
+        moved = (np.square(scale * weights) * of_scores * (sizes + size[:, None])).sum(-1)
+        summed = (rounding.half_sums(2 * terms) + narrow) ** 2 * (size + np.square(weights) @ sizes)
+        error[stream, tokens, head, 0] = rounding.MARGIN * np.sqrt(moved + summed)
+    return output, error
+
+
+def flash_attention(call: Call) -> Array:
+    output, call.kept["error"] = _attend(call)
     return output
+
+
+def attention_error(call: Call, exact: Array) -> Array:
+    """A value far above its row's others is rounded in proportion."""
+    relative = call.kept["error"] / np.maximum(np.sqrt(np.square(exact).mean(-1, keepdims=True)), 1e-30)
+    return np.asarray(np.fmax(call.kept["error"], np.minimum(relative, 1) * np.abs(exact)) + 2.0**-24)
+
+
+def attention_gain(call: Call) -> float:
+    """A long sum in half precision loses its smallest terms."""
+    return 1e-3 * max(1, call.operand(1).shape[2] / 512)
 
 
 def lightning_indexer(call: Call) -> Array:
@@ -83,6 +133,11 @@ def _yarn_blend(call: Call, pairs: int) -> Array:
     low, high = (low, high) if exact_ends else (math.floor(low), math.ceil(high))
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     return np.asarray(strength * (1 - ((np.arange(pairs) - low) / max(high - low, 1e-3)).clip(0, 1)))
+
+
+def rope_rounding(call: Call) -> float:
+    """An angle is kept in single precision, and a GPU's sine is rough."""
+    return float(1e-4 + 2e-7 * np.abs(call[1]).max() + 5e-4 * call.half_arithmetic)
 
 
 def rope(call: Call) -> Array:

@@ -1,7 +1,7 @@
 """One op with its operands. There are always four axes, in numpy's order: ggml's last comes first."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ class Operand:
 
     @staticmethod
     def of(values: Array, type_name: str = "f32") -> "Operand":
-        values = np.array(values, ndmin=4)
+        values = np.array(values, ndmin=4, copy=None)
         return Operand(type_name, values.shape, values)
 
     def __getitem__(self, rows: Any) -> Array:
@@ -38,6 +38,9 @@ class Call:
     parameters: bytes
     shape: tuple[int, ...]  # of the output
     type: str = "f32"
+    backend: str = "x86"  # that stands for the CPUs whose kernels never compute in half precision
+    effort: int = 1  # multiplies the part of a large op that is computed
+    kept: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
 
     def operand(self, at: int) -> Operand:
         source = self.sources[at]
@@ -58,10 +61,21 @@ class Call:
     def reals(self) -> list[float]:
         return list(map(float, np.frombuffer(self.parameters, np.float32)))
 
-    def with_source(self, at: int, values: Array) -> "Call":
-        return replace(self, sources=(*self.sources[:at], Operand.of(values), *self.sources[at + 1 :]))
+    @property
+    def half_arithmetic(self) -> bool:
+        """Whether its kernel may add up in half precision, and take the hardware's rough functions."""
+        return self.backend != "x86"
 
 
 def tiled(values: Array, shape: tuple[int, ...]) -> Array:
     """ggml's broadcast, which repeats a whole tensor wherever its size divides the other's."""
     return np.tile(values, [wanted // size for wanted, size in zip(shape, values.shape, strict=True)])
+
+
+def spread(count: int, affordable: int, edge: int = 1) -> Array:
+    """All of `count` places, or about so many, with some at either end, where partial tiles are."""
+    places = np.arange(count)
+    if count <= affordable + 2 * edge:
+        return places
+    # An odd stride meets every place within a tile.
+    return np.union1d(places[:: count // max(affordable, 1) | 1], [places[:edge], places[-edge:]])

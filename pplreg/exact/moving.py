@@ -5,6 +5,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from pplreg.core.trace import Array
 from pplreg.exact.call import Call, Operand, tiled
+from pplreg.exact.deviation import row_sizes
 
 
 def copy(call: Call) -> Array:
@@ -19,6 +20,12 @@ def _rows_at(tensor: Operand, indices: Array) -> Array:
 
 def get_rows(call: Call) -> Array:
     return _rows_at(call.operand(0), call[1])
+
+
+def decoding_error(call: Call, exact: Array) -> Array:
+    """A GPU may work out a quantized value in half precision."""
+    rough = call.half_arithmetic and call.operand(0).type not in ("f32", "f16", "bf16", "i32")
+    return (1e-3 if rough else 1e-6) * row_sizes(exact)
 
 
 def set_rows(call: Call) -> Array:

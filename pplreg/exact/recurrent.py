@@ -7,23 +7,30 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from pplreg.core.trace import Array
-from pplreg.exact.call import Call, Operand
+from pplreg.exact.call import Call, Operand, spread
 from pplreg.exact.pointwise import softplus
+
+_MOST_UPDATES = 1 << 21
 
 # From [sequence, head, row, column] states and one token's inputs, to its output and the new states.
 Step = Callable[..., tuple[Array, Array]]
 
 
-def _scan(step: Step, state: Array, inputs: list[Array], kept: int = 1) -> Array:
+def _scan(call: Call, step: Step, state: Array, inputs: list[Array], kept: int = 1) -> Array:
     """Inputs are [sequence, token, head, value]. It keeps the states after the last tokens, latest first."""
-    outputs, tokens = [], inputs[0].shape[1]
-    states = np.full((kept, *state.shape), np.nan)
+    sequences, tokens, heads, _ = inputs[0].shape
+    taken = spread(heads, max(2, call.effort * _MOST_UPDATES // (tokens * state[:, 0].size)))
+    states, outputs = np.full((kept, *state.shape), np.nan), []
+    state = state[:, taken]
+    inputs = [np.broadcast_to(x, (sequences, tokens, heads, x.shape[-1]))[:, :, taken] for x in inputs]
     for token in range(tokens):
         output, state = step(state, *(values[:, token] for values in inputs))
         outputs.append(output)
         if (age := tokens - 1 - token) < kept:
-            states[age] = state
-    return np.concatenate([np.stack(outputs, 1).ravel(), states.ravel()]).reshape(-1, outputs[0][0].size)
+            states[age][:, taken] = state
+    whole = np.full((sequences, tokens, heads, outputs[0].shape[-1]), np.nan)
+    whole[:, :, taken] = np.stack(outputs, 1)
+    return np.concatenate([whole.ravel(), states.ravel()]).reshape(-1, whole[0, 0].size)
 
 
 def _times(state: Array, vector: Array) -> Array:
@@ -40,15 +47,17 @@ def ssm_conv(call: Call) -> Array:
 
 
 def ssm_scan(call: Call) -> Array:
-    x, rates = call[1], call[3][0, 0]
+    x = call[1]
     writes, reads = (call[at].repeat(x.shape[2] // call.operand(at).shape[2], axis=2) for at in (4, 5))
 
-    def step(state: Array, x: Array, interval: Array, write: Array, read: Array) -> tuple[Array, Array]:
+    def step(state: Array, *inputs: Array) -> tuple[Array, Array]:
+        x, interval, rates, write, read = inputs
         state = state * np.exp(interval * rates)[:, :, None] + _outer(interval * x, write)
         return _times(state, read), state
 
     first = call.operand(0)[call[6].ravel()]
-    return _scan(step, first, [x, softplus(call[2][0])[..., None], writes, reads], max(call.integers[0], 1))
+    inputs = [x, softplus(call[2][0])[..., None], call[3], writes, reads]
+    return _scan(call, step, first, inputs, max(call.integers[0], 1))
 
 
 def as_rows_of_tokens(call: Call, output: Operand) -> Array:
@@ -67,23 +76,22 @@ def gated_delta_net(call: Call) -> Array:
         state = state + _outer(rate * (v - _times(state, k)), k)
         return _times(state, q) / math.sqrt(size), state
 
-    return _scan(step, call[5], [queries, keys, values, call[3], call[4]], max(call.integers[0], 1))
+    return _scan(call, step, call[5], [queries, keys, values, call[3], call[4]], max(call.integers[0], 1))
 
 
-def _rwkv_scan(call: Call, step: Step, inputs: tuple[int, ...], state_at: int) -> Array:
+def _rwkv_scan(call: Call, step: Step, inputs: tuple[int, ...], state_at: int, *constants: Array) -> Array:
     """These ops take all sequences' tokens in one run, and each sequence's state as one row."""
     head = call.operand(0).shape[2:]
     state = call[state_at].reshape(-1, *head, head[-1])
-    return _scan(step, state, [call[at].reshape(len(state), -1, *head) for at in inputs])
+    return _scan(call, step, state, [*(call[at].reshape(len(state), -1, *head) for at in inputs), *constants])
 
 
 def rwkv_wkv6(call: Call) -> Array:
-    bonus = call[3].reshape(call.operand(0).shape[2:])
-
-    def step(state: Array, k: Array, v: Array, read: Array, decay: Array) -> tuple[Array, Array]:
+    def step(state: Array, *inputs: Array) -> tuple[Array, Array]:
+        k, v, read, decay, bonus = inputs
         return _times((state + _outer(bonus * k, v)).mT, read), state * decay[..., None] + _outer(k, v)
 
-    return _rwkv_scan(call, step, (0, 1, 2, 4), 5)
+    return _rwkv_scan(call, step, (0, 1, 2, 4), 5, call[3].reshape(call.operand(0).shape[2:]))
 
 
 def gated_linear_attention(call: Call) -> Array:

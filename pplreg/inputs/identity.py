@@ -10,7 +10,7 @@ from pathlib import Path
 import xxhash
 
 from pplreg.core.errors import PplregError
-from pplreg.core.models import ModelFacts
+from pplreg.core.models import ModelFacts, StoredTensor
 from pplreg.inputs.gguf_header import read_header
 from pplreg.store.files import cache_dir, made_once, stamp
 
@@ -32,6 +32,11 @@ def shard_names(name: str) -> list[str]:
 
 def shard_paths(path: Path) -> list[Path]:
     return [path.with_name(name) for name in shard_names(path.name)]
+
+
+def stored_tensors(path: Path) -> dict[str, StoredTensor]:
+    parts = shard_paths(path)
+    return {t.name: StoredTensor(part, t.start, t.size) for part in parts for t in read_header(part).tensors}
 
 
 def _measure(paths: list[Path]) -> ModelFacts:

@@ -26,6 +26,7 @@ _LARGE_WINDOW = 2.5  # times the worst window in calibration
 _LARGE_TOKEN = 5.0  # times the worst token in calibration
 _LEAST_TOKEN_PEAK = 3.0  # times the floor; a short calibration sees little of the tail
 _HEAVY_TAIL_SHARE = 0.1  # of tokens that may have been sent to another expert
+_SURE_SCATTER = 1.25  # from simulation
 
 # Other kernels round on other grids. Part of that error is systematic: no perturbation rounds it anew, and no
 # number of tokens averages it out. So every limit is widened, and a bias must exceed the noise of one token.
@@ -111,6 +112,14 @@ def onset(change: Differences, floor: NoiseFloor, limit: float) -> int:
     return change.first_position + min(int(balance.argmin()), excess.size - 1)
 
 
+def _would_catch(measures: list[Measure], change: Differences, floor: NoiseFloor) -> tuple[float, float]:
+    """A fault that just reaches a limit is caught half the time at best, as the noise may go either way."""
+    scatter, total = measures[:2]
+    noise = floor.nll * _standard_error(floor.nll_correlation, *change.nll.shape)
+    added = floor.scatter * math.sqrt(max(scatter.limit**2 - min(scatter.value, 1) ** 2, 0))
+    return total.limit + max(abs(total.value), 2 * noise), _SURE_SCATTER * added
+
+
 def compare(
     reference: Trace, trace: Trace, floor: NoiseFloor, limits: Limits, reverse: bool = False
 ) -> Compared:
@@ -121,7 +130,8 @@ def compare(
     measures = _measures(change, floor, limits)
     declared = limits.tolerance.floor or limits.tolerance.scatter
     meaningless = not declared and measures[0].limit * floor.scatter > WIDEST_LIMIT
-    return Compared(measures, change, floor, trace.digests == reference.digests, meaningless)
+    same_bits = trace.digests == reference.digests
+    return Compared(measures, change, floor, same_bits, meaningless, _would_catch(measures, change, floor))
 
 
 def scatter_between(reference: Trace, trace: Trace) -> float:

@@ -15,6 +15,7 @@ class Policy:
     recording: bool = False  # `refresh` is there to accept a change
     # What the case's declared failure covers here: all of it, or only its twin on this machine's CPU.
     known: Literal["case", "cpu-twin"] | None = None
+    stored_baselines: bool = True  # not an --against engine
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,10 @@ PRECEDENCE = (
     Rule(Kind.NONFINITE, Verdict.NONFINITE),
     Rule(Kind.VARIANCE, Verdict.NONDETERMINISTIC),
     Rule(Kind.BEYOND_TOLERANCE, Verdict.REGRESSED, acceptable=True),
+    Rule(Kind.ERROR_GREW, Verdict.REGRESSED, acceptable=True),
     Rule(Kind.ROUNDING, Verdict.REGRESSED, "exact", acceptable=True),
+    Rule(Kind.MORE_EXACT, Verdict.REGRESSED, "exact", acceptable=True),
+    Rule(Kind.WRONG_OP, Verdict.INCONSISTENT),
     Rule(Kind.DISAGREEMENT, Verdict.INCONSISTENT),
     Rule(Kind.FLOOR_TOO_HIGH, Verdict.INCONSISTENT),
     Rule(Kind.ERROR, Verdict.ERROR),
@@ -40,12 +44,14 @@ PRECEDENCE = (
     Rule(Kind.BASELINE_UNUSABLE, Verdict.ERROR),
     Rule(Kind.LIMIT_TOO_WIDE, Verdict.ERROR, acceptable=True),
     Rule(Kind.LEFT_THE_GPU, Verdict.ERROR, "strict", acceptable=True),
+    Rule(Kind.NOT_AUDITED, Verdict.ERROR, "strict", acceptable=True),
     Rule(Kind.NO_BASELINE, Verdict.INCOMPARABLE, acceptable=True),
     Rule(Kind.OTHER_VARIABLES, Verdict.INCOMPARABLE, "strict", acceptable=True),
     Rule(Kind.OTHER_BACKEND, Verdict.INCOMPARABLE, "strict", acceptable=True),
     Rule(Kind.NO_BASELINE_HERE, Verdict.INCOMPARABLE, "exact", acceptable=True),
     Rule(Kind.ROUNDING_ACROSS_PLATFORMS, Verdict.INCOMPARABLE, "exact", acceptable=True),
     Rule(Kind.NO_BASELINE_YET, Verdict.SKIPPED, "exact", acceptable=True),
+    Rule(Kind.MORE_EXACT, Verdict.EQUIVALENT, acceptable=True),
     Rule(Kind.ROUNDING, Verdict.EQUIVALENT, acceptable=True),
     Rule(Kind.ROUNDING_ACROSS_PLATFORMS, Verdict.EQUIVALENT, acceptable=True),
     Rule(Kind.SAME_BITS, Verdict.IDENTICAL, acceptable=True),
@@ -56,6 +62,7 @@ PRECEDENCE = (
 )
 # A fault can show as noise that no limit can judge, so a declared failure covers these too.
 _NOISE = (Kind.TOO_NOISY, Kind.LIMIT_TOO_WIDE)
+_STEADY = (Kind.FLOOR_TOO_HIGH, Kind.WRONG_OP)  # a change can be seen behind these
 # How a result from before `acceptable` was stored tells that a twin did not finish.
 _UNFINISHED_TWIN = ("this happened in the case's twin", "the same case with", "no noise floor can be")
 
@@ -107,7 +114,7 @@ def decide(findings: Findings, policy: Policy) -> Decision:
     standing = [f for f in everything if not any(f is other for other in set_aside)]
     rules = _rules(standing, policy)
     # A fault of the case's own run that is older than the change still hides the change.
-    hidden = any(finding.twin is None and finding.kind is not Kind.FLOOR_TOO_HIGH for finding in older)
+    hidden = any(finding.twin is None and finding.kind not in _STEADY for finding in older)
     if unanswered or hidden:
         rules = sorted({*rules, Rule(Kind.ERROR, Verdict.ERROR)}, key=PRECEDENCE.index)
     if policy.recording:  # what stops the recording is told before what it would accept

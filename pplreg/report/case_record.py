@@ -5,13 +5,14 @@ from typing import Any, TypeVar
 
 from pplreg.core import findings as f
 from pplreg.core.findings import Finding, Findings, Kind
-from pplreg.core.result import CaseResult, Parity, Verdict, chunks_of, finite
+from pplreg.core.result import CaseResult, OpsAudit, Parity, Verdict, chunks_of, finite
 from pplreg.judge.decide import PRECEDENCE, Decision, Policy
-from pplreg.report import evidence
+from pplreg.judge.ops import roundings
+from pplreg.report import evidence, ops
 from pplreg.report.comparisons import comparison_record
 
 OLDER = "older than the change: the reference has it too"
-_PASSING = (Kind.SAME_BITS, Kind.ROUNDING, Kind.ROUNDING_ACROSS_PLATFORMS)
+_PASSING = (Kind.SAME_BITS, Kind.ROUNDING, Kind.ROUNDING_ACROSS_PLATFORMS, Kind.MORE_EXACT)
 _RANK = {rule.kind: rank for rank, rule in reversed(list(enumerate(PRECEDENCE)))}
 F = TypeVar("F", bound=Finding)
 
@@ -62,6 +63,13 @@ def _figures(findings: Findings, everything: Sequence[Finding]) -> dict[str, Any
         fields["reruns"] = reran.reruns
     if offloaded := _first(f.Offloaded, everything):
         fields["fallbacks"] = list(offloaded.newly_on_cpu)
+    if audited := _first(f.Audited, findings.get("ops", ())):
+        fields["audit"] = OpsAudit(
+            nodes=audited.audit.nodes,
+            times_rounding=max((reading.deviation.excess for reading in audited.audit.readings), default=0),
+            unjudged=list(audited.unjudged),
+            roundings=roundings(audited.audit) if "calibration" in findings else None,
+        )
     calibrated = _first(f.Calibrated, findings.get("calibration", ()))
     if calibrated and calibrated.kind is Kind.NOTHING_WRONG:
         fields["floor"] = calibrated.floor
@@ -91,6 +99,9 @@ def _evidence(findings: Sequence[Finding], decision: Decision, policy: Policy) -
             twins = (each.twin.kind for each in findings if each.twin and each.kind is Kind.TWIN_AGREES)
             told[0] += ": a rerun agrees" + "".join(f", and its {kind} twin agrees" for kind in twins)
         lines += told
+    audited = _first(f.Audited, findings)
+    if audited and deciding is Kind.NO_BASELINE and not policy.recording:
+        lines.append(ops.soundness(audited))
     if decision.unanswered and not any(each.kind in _RANK for each in findings if each.kind not in _PASSING):
         lines.insert(0, f"these checks gave no answer: {', '.join(decision.unanswered)}")
     return list(dict.fromkeys(lines))
@@ -139,6 +150,7 @@ def case_record(
         evidence=_evidence(standing, decision, policy),
         warnings=list(dict.fromkeys(warnings)),
         known=(reason if decision.declared else OLDER) if decision.excused else None,
+        culprits=ops.culprits_of([each for each in standing if not each.older]) or None,
         **_figures(findings, everything),
         **more,
     )

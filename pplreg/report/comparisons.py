@@ -82,10 +82,10 @@ def _evidence(compared: Compared) -> list[str]:
             f"the limit would be {scatter.limit * floor:.2g} nats of scatter, "
             f"and one over {WIDEST_LIMIT:g} is too wide to mean anything. {advice}"
         ]
-    added = floor * math.sqrt(max(scatter.limit**2 - 1, min(scatter.limit, 1) ** 2))
+    total, added = compared.would_catch
     return [
         f"scatter is {_times(scatter.value)} times the noise floor; it would have caught a change of "
-        f"{percent(compared.measure('total').limit, False)} in perplexity, "
+        f"{percent(total, False)} in perplexity, "
         f"or added scatter of {added:.2g} nats"
     ]
 

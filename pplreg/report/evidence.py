@@ -8,10 +8,9 @@ from pplreg.core.findings import Finding, Kind
 from pplreg.core.result import Comparison
 from pplreg.core.runs import RunFailure
 from pplreg.judge.decide import Policy
-from pplreg.report import reruns
+from pplreg.report import ops, reruns
 from pplreg.report.comparisons import SAME_BITS, comparison_record, worst_chunks
 
-_CLEAR_MOVE = 1.1
 _NOISY_MODEL = "If this model is just that noisy, set tolerance.floor for the case."
 _NEEDS = {"cpu": "the CPU backend", "gpu": "a GPU", "multi-gpu": "several GPUs"}
 
@@ -25,20 +24,15 @@ def failure(failed: RunFailure) -> str:
     return f"the engine {failed.cause} in " + (f"chunk {last}" if first == last else f"chunks {first}-{last}")
 
 
-def _direction(control: f.Control) -> str:
-    if control.distances is None or control.chunk is None:
+def _direction(control: f.Control, policy: Policy) -> str:
+    if control.distances is None:
         return f"there is no float32 reference to judge accuracy by: {control.error}"
     before, after = control.distances
-    figures = (
-        f"the float32 CPU reference (chunk {control.chunk + 1}: "
-        f"{before:.2g} nats from it before, {after:.2g} now)"
-    )
-    if after * _CLEAR_MOVE < before:
-        return f"it moved toward {figures}: a gain in accuracy, to accept with `pplreg refresh`"
-    return (
-        f"it moved {'away from' if after > before * _CLEAR_MOVE else 'neither toward nor away from'} "
-        f"{figures}"
-    )
+    chunk = "" if control.chunk is None else f"chunk {control.chunk + 1}: "
+    figures = f"({chunk}{before:.2g} nats from it before, {after:.2g} now)"
+    advice = ": a gain in accuracy, to accept with `pplreg refresh`"
+    worth_keeping = control.moved == "toward" and policy.stored_baselines
+    return f"it moved {control.moved} the float32 CPU reference {figures}{advice * worth_keeping}"
 
 
 def at_fault(control: f.Control | None) -> Literal["case", "twin", "both"] | None:
@@ -68,6 +62,10 @@ def twin_comparison(finding: f.TwinCompared, own_digests: tuple[str, ...]) -> Co
 
 def _baseline(finding: f.BaselineCompared, policy: Policy) -> list[str]:
     compared, lines = finding.compared, comparison_record(finding.compared).evidence
+    if finding.gain and finding.control:
+        exact = ["--exact demands the same bits, and these differ"] * policy.exact
+        gain = f"it is more accurate than the reference: {ops.more_exact(finding.gain)}"
+        return [*exact, f"{gain}, and {_direction(finding.control, policy)}"]
     if policy.exact and finding.kind is Kind.ROUNDING_ACROSS_PLATFORMS:
         return ["--exact has no bits to compare, as the baseline is another platform's", *lines]
     if compared is None or not (compared.failed or (policy.exact and finding.kind is Kind.ROUNDING)):
@@ -77,7 +75,7 @@ def _baseline(finding: f.BaselineCompared, policy: Policy) -> list[str]:
     return [
         *lines,
         worst_chunks(compared.change),
-        *([_direction(finding.control)] if finding.control else []),
+        *([_direction(finding.control, policy)] if finding.control else []),
     ]
 
 
@@ -168,6 +166,10 @@ def evidence(finding: Finding, policy: Policy) -> list[str]:
             ]
         case f.BaselineCompared():
             return _baseline(finding, policy)
+        case f.Audited():
+            return ops.evidence(finding)
+        case f.NotAudited(by_design=False) if policy.strict:
+            return ["--strict demands that the ops be compared with exact arithmetic"]
         case f.TwinCompared():
             return _twin(finding)
         case f.Calibrated():
@@ -227,11 +229,14 @@ def warnings(finding: Finding) -> list[str]:
             ]
         case f.Offloaded():
             return _offload(finding)
+        case f.NotAudited(cause, by_design=False):
+            return [f"its ops were not compared with exact arithmetic: {cause}"]
+        case f.Calibrated(floor, vouched=True) if floor:
+            return [f"the model is noisy, with a floor of {floor.scatter:.2g} nats, but its ops are sound"]
     return []
 
 
-def note(finding: Finding) -> str | None:
-    """What is said once for the whole run."""
+def _fallback(finding: Finding) -> str | None:
     match finding:
         case f.NoBaseline("newer", place):
             return (
@@ -253,3 +258,10 @@ def note(finding: Finding) -> str | None:
                 "so the limits are three times as wide: the cross-platform tolerance"
             )
     return None
+
+
+def notes(finding: Finding) -> list[str]:
+    """What is said once for the whole run."""
+    if isinstance(finding, f.Audited | f.NotAudited):
+        return ops.notes(finding)
+    return list(filter(None, [_fallback(finding)]))

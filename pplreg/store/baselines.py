@@ -14,10 +14,11 @@ import xxhash
 from pydantic import Field
 
 from pplreg.core import trace_codec
+from pplreg.core.audit import KnownRounding
 from pplreg.core.baseline import Baseline
 from pplreg.core.case import FIXED
 from pplreg.core.errors import PplregError
-from pplreg.core.records import Identity, NoiseFloor, Provenance, Record
+from pplreg.core.records import Identity, NoiseFloor, Provenance, Record, later
 from pplreg.store import pack
 from pplreg.store.documents import FormatTooNew, parse_record, read_record
 from pplreg.store.files import key_of, locked_folder, write_together
@@ -38,6 +39,7 @@ class BaselineFile(Record):
     identity: Identity
     provenance: Provenance
     arrays: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+    roundings: dict[str, KnownRounding] | None = later()
 
 
 class PackedBaseline(BaselineFile):
@@ -124,7 +126,15 @@ class BaselineStore:
         except (OSError, ValueError, ZeroDivisionError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise PplregError(f"the baseline {arrays} is corrupt: {cause}. {_REMEDY}") from error
-        return Baseline(stored.case, stored.corpus, stored.identity, stored.provenance, stored.floor, trace)
+        return Baseline(
+            stored.case,
+            stored.corpus,
+            stored.identity,
+            stored.provenance,
+            stored.floor,
+            trace,
+            roundings=stored.roundings,
+        )
 
     def replaceable(self, platform: str, corpus: str, case: str) -> Baseline | None:
         """A corrupt baseline may be replaced; a newer pplreg's may not."""
@@ -160,6 +170,7 @@ class BaselineStore:
                 identity=baseline.identity,
                 provenance=baseline.provenance,
                 arrays=xxhash.xxh3_64_hexdigest(data),
+                roundings=None if baseline.roundings is None else dict(baseline.roundings),
             )
             if baseline.corpus == FIXED:
                 line = PackedBaseline(**dict(stored), trace=base64.b64encode(data).decode())

@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import ConfigDict
 
 from pplreg.core import trace_codec
+from pplreg.core.audit import Audit
 from pplreg.core.records import Record
 from pplreg.core.runs import Run, RunInfo, Usage
 from pplreg.store.files import cache_root, write_together
@@ -18,6 +19,10 @@ class _KeptRun(Record):
     info: RunInfo
     usage: Usage
     repacked: bool = False
+
+
+class _KeptAudit(Record):
+    audit: Audit
 
 
 def _path(key: str) -> Path:
@@ -38,6 +43,17 @@ def save(key: str, run: Run) -> None:
         trace=trace_codec.encode(run.trace), info=run.info, usage=run.usage, repacked=run.repacked
     )
     write_together({_path(key): kept.model_dump_json().encode()})
+
+
+def load_audit(key: str) -> Audit | None:
+    try:
+        return _KeptAudit.model_validate_json(_path(key).read_bytes()).audit
+    except (OSError, ValueError):
+        return None
+
+
+def save_audit(key: str, audit: Audit) -> None:
+    write_together({_path(key): _KeptAudit(audit=audit).model_dump_json().encode()})
 
 
 def discard(key: str) -> None:

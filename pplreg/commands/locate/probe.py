@@ -15,7 +15,7 @@ from pplreg.core.nodes import Node
 from pplreg.core.runs import Job
 from pplreg.core.trace import Trace
 from pplreg.engine.engine import Engine
-from pplreg.engine.protocol import Audit, Sighting, Watch
+from pplreg.engine.protocol import Sighting, Watch
 from pplreg.engine.supervisor import EngineDied
 from pplreg.engine.worker import Worker
 
@@ -94,13 +94,6 @@ class Probe:
                 written = Path(marker.name).read_bytes()
                 self.last_started = pickle.loads(written) if any(written) else None
                 raise
-
-    def audit(self, task: Audit) -> Sighting:
-        """It is far slower than a plain pass, so it neither follows nor sets their time limit."""
-        worker = self.open(watched=True)
-        worker.timeout = self.engine.timeout
-        sighting: Sighting = worker.collect([self.batch], "watch", self.tokens, Watch(audit=task))[1]
-        return sighting
 
     def watch_everything(self) -> tuple[Trace, Sighting]:
         return self.watch(Watch(list_nodes=True, find_nonfinite=True))

@@ -63,6 +63,16 @@ class TensorFacts(c.Structure):
     )
 
 
+class Outline(c.Structure):
+    _fields_ = (
+        *_fields(TEXT, "op type matrix_type buffer"),
+        ("kind", c.c_uint64),
+        *_fields(c.c_int64, "tokens largest"),
+        ("memory", POINTER),
+        ("sources", POINTER * 8),
+    )
+
+
 class Figures(c.Structure):
     _fields_ = (
         *_fields(INT, "vocabulary top"),
@@ -98,8 +108,11 @@ _BRIDGE: dict[str, tuple[Any, ...]] = {
     "pr_logits": (POINTER, POINTER),
     "pr_op": (TEXT, POINTER),
     "pr_describe": (None, POINTER, POINTER),
+    "pr_names": (TEXT, POINTER),
     "pr_census_clear": (None,),
     "pr_each_census_field": (None, ON_TEXT),
+    "pr_outline": (None, POINTER, POINTER),
+    "pr_synchronize": (None, POINTER),
     "pr_read": (None, POINTER, POINTER),
     "pr_write": (None, POINTER, POINTER),
     "pr_to_float": (c.c_bool, INT, POINTER, POINTER, c.c_int64),

@@ -17,7 +17,7 @@ _ATTENTION = ("SOFT_MAX", "FLASH_ATTN_EXT")
 PLAIN_TYPES = {b"f32": np.float32, b"f16": np.float16, b"i32": np.int32, b"i64": np.int64, b"i8": np.int8}
 # Scheduler copies are named "CUDA0#name#0", views "name (view)", and unnamed nodes by their index.
 _DECORATION = re.compile(r"^[^#]*#|#\d+$| ?\([^)]*\)*|\b(?:node|leaf)_\d+")
-_LAYER = re.compile(r"(?:-|_l)(\d+)$|^blk\.(\d+)\.")
+_LAYER = re.compile(r"(?:-|_l)(\d+)(?:$| \(|#)|(?:^|#)blk\.(\d+)\.")
 
 
 class Hook:
@@ -26,12 +26,12 @@ class Hook:
     def __init__(self, library: Library) -> None:
         self.api = library.api
         self._occurrences: Counter[str] = Counter()
-        self._call = 0
+        self.call = self.asked = 0  # the latter counts the nodes of this call, for a hook that keeps it
         self._layer: int | None = None
         self._previous: int | None = None
 
     def begin_call(self, number: int) -> None:
-        self._call = number
+        self.call, self.asked = number, 0
         self._occurrences.clear()
         self._layer = None
 
@@ -46,6 +46,15 @@ class Hook:
         self.api.pr_describe(tensor, c.byref(facts))
         return facts
 
+    def follow_layer(self, tensor: int) -> int | None:
+        """A node with no layer in its name, or in those of its inputs, is in that of the node before."""
+        name, *inputs = names = self.api.pr_names(tensor).decode(errors="replace").split("\n")
+        if found := next(filter(None, map(_LAYER.search, names)), None):
+            self._layer = int(found[1] or found[2])
+        if name.startswith("result_") or any(".weight" in n and "blk." not in n for n in inputs):
+            self._layer = None
+        return self._layer
+
     def identify(self, tensor: int) -> Node | None:
         """Describe the next node, or return None for one that computes nothing. Call it once per node."""
         if self.api.pr_op(tensor) in _NO_WORK:
@@ -58,10 +67,6 @@ class Hook:
         weights = [
             (n, f.type.decode()) for n, f in zip(inputs, sources, strict=True) if n.endswith(".weight")
         ]
-        if found := next(filter(None, map(_LAYER.search, (name, *inputs))), None):
-            self._layer = int(found[1] or found[2])
-        if name.startswith("result_") or any(not n.startswith("blk.") for n, _ in weights):
-            self._layer = None
         op = facts.op.decode()
         # Backends reorder graphs and versions rename inputs, so a node is known by its steadiest traits.
         label = inputs[0] if inputs and (not name or op == "FLASH_ATTN_EXT") else name
@@ -69,16 +74,16 @@ class Hook:
         self._occurrences[identity] += 1
         previous, self._previous = self._previous, tensor
         return Node(
-            key=f"{self._call} {identity} {self._occurrences[identity]}",
+            key=f"{self.call} {identity} {self._occurrences[identity]}",
             op=op,
             tensor=name or f"{op.lower()}({', '.join(filter(None, inputs))})",
-            layer=self._layer,
+            layer=self.follow_layer(tensor),
             weight_type=weights[0][1] if weights else None,
             input_types=tuple(source.type.decode() for source in sources),
             shape=tuple(facts.shape),
             masks=any("mask" in text for text in (name, *inputs)) and op not in _ATTENTION,
             backend=backend_of(facts.buffer.decode()),
-            layout=f"{op} {bytes(facts.parameters).hex()} {[source.shape[:] for source in sources]}",
+            layout=f"{op} {len(sources)} {bytes(facts.parameters).rstrip(bytes(1)).hex()}",
             reads_previous=previous in facts.sources
             or any(s.op in _NO_WORK and s.sources[0] == previous for s in sources),
         )

@@ -70,6 +70,22 @@ def _entries(call: Call, tokens: Array, first: int, vocabulary: int) -> Array:
     return entries
 
 
+def decode_only(
+    context: Context, tokens: Array, steps: Sequence[Call | Edit], on_call: Callable[[], None]
+) -> None:
+    """Some first steps of a batch, for what a hook sees of them."""
+    vocabulary, tokens = context.model.vocabulary, tokens.copy()
+    if vocabulary.adds_bos:
+        tokens[:, 0] = vocabulary.bos
+    context.clear()
+    for number, step in enumerate(steps):
+        if isinstance(step, Edit):
+            context.edit(step)
+        else:
+            context.decode(_entries(step, tokens, context.settings.first_scored, vocabulary.size), number)
+            on_call()
+
+
 class Scorer:
     """With several contexts, one decodes while the logits of the others are reduced in place."""
 

@@ -4,13 +4,14 @@ import os
 import re
 import resource
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from pplreg.core.audit import Audit, Sample
 from pplreg.core.errors import PplregError
-from pplreg.core.models import Quantizing
+from pplreg.core.models import Quantizing, StoredTensor
 from pplreg.core.runs import Job, Nudge, RunInfo, Usage
 from pplreg.core.settings import Settings
 from pplreg.core.trace import Array
@@ -183,3 +184,10 @@ class Session:
         with closing(hook.start(watch)):
             self.score(tokens, [range(len(tokens))])
         return hook.sighting
+
+    def audit(self, tokens: Array, sample: Sample, weights: Mapping[str, StoredTensor]) -> Audit:
+        """Of one batch, in a context that was opened to be watched."""
+        from pplreg.engine.child.auditing import Auditor  # few of the engine's processes need it
+
+        (context,) = self._contexts
+        return Auditor(context, weights, self.beat).audit(tokens, sample)

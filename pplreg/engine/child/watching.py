@@ -4,7 +4,7 @@ import mmap
 import pickle
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import IO, TYPE_CHECKING, Self
+from typing import IO, Self
 
 import numpy as np
 import xxhash
@@ -16,9 +16,6 @@ from pplreg.engine.child.library import Library
 from pplreg.engine.child.nodes import Hook
 from pplreg.engine.protocol import Sighting, Watch
 from pplreg.exact.error import measure_error
-
-if TYPE_CHECKING:
-    from pplreg.engine.child.auditing import Auditor
 
 _READ_AHEAD_BYTES = 1 << 30
 # These place or move the minus infinities that masks are made of.
@@ -33,7 +30,6 @@ class Watcher(Hook):
         self._node: Node | None = None
         self._stream: IO[bytes] | None = None
         self._marker: mmap.mmap | None = None
-        self._auditor: Auditor | None = None
         self._ahead: dict[str, Array] = {}
         self._resources = ExitStack()
         self.sighting = Sighting()
@@ -41,11 +37,6 @@ class Watcher(Hook):
     def start(self, watch: Watch) -> Self:
         self._watch, self.sighting = watch, Sighting()
         self._stream = self._marker = None
-        self._auditor = None
-        if watch.audit:
-            from pplreg.engine.child.auditing import Auditor  # few of the engine's processes need it
-
-            self._auditor = Auditor(self, watch.audit, self.sighting)
         if pipe := watch.send_to or watch.receive_from:
             self._stream = self._resources.enter_context(pipe.open("wb" if watch.send_to else "rb"))
         if watch.marker:
@@ -66,8 +57,6 @@ class Watcher(Hook):
         if watch.keys is not None and node.key not in watch.keys:
             return False
         self._node = node
-        if self._auditor:
-            self._auditor.before(node, tensor)
         if self._marker:
             self._marker.seek(0)
             self._marker.write(pickle.dumps(node))
@@ -77,9 +66,6 @@ class Watcher(Hook):
         self._beat()
         node = self._node
         assert node is not None
-        if self._auditor:
-            self._auditor.after(node, tensor)
-            return
         data = self.read(tensor)
         if self._watch.find_nonfinite and self.sighting.nonfinite is None:
             self._look_for_nonfinite(node, self.values(tensor, data))

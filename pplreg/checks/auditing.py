@@ -1,0 +1,80 @@
+"""Has some ops of a run computed again exactly, and tells which are wrong."""
+
+from dataclasses import replace
+
+from pplreg.checks.trial import Trial
+from pplreg.core.audit import LISTING, THOROUGH, Reading, Sample
+from pplreg.core.errors import PplregError
+from pplreg.core.findings import Audited, NotAudited
+from pplreg.core.runs import AuditRequest, Role, RunFailure, RunRequest, Tokens
+from pplreg.inputs.identity import stored_tensors
+
+_SHORT, _TILE = 64, 16  # tokens
+_DEAR = 1e10  # parameters times tokens: about a second on one core
+
+
+def _shortened(request: RunRequest) -> RunRequest:
+    """The same steps and sequences over fewer tokens. A chunk that filled no tile still does not."""
+    settings = request.job.settings
+    size = _SHORT + settings.ctx_size % _TILE
+    if settings.ctx_size <= size or (settings.step or 0) > size // 2:
+        return request
+    last_steps = size - 3 * settings.step if settings.step and not settings.ramp else 0
+    settings = replace(
+        settings,
+        ctx_size=size,
+        batch_size=min(settings.batch_size, size * settings.sequences),
+        score_from=max(size // 2, last_steps),
+    )
+    tokens = Tokens.of(request.tokens.ids[:, :size].copy())
+    return replace(request, job=replace(request.job, settings=settings), tokens=tokens)
+
+
+def _request(request: RunRequest, sample: Sample) -> AuditRequest:
+    request = replace(request, batches=request.batches[:1], census=False, nudge=None)
+    work = request.model.parameters * len(request.batches[0]) * request.job.settings.ctx_size
+    if request.job.backend == "cpu" and work > _DEAR and not (sample is THOROUGH and request.model.small):
+        request = _shortened(request)
+    return AuditRequest(request, sample, stored_tensors(request.job.model))
+
+
+def _laid_out_otherwise(trial: Trial, request: RunRequest, suspects: list[Reading]) -> set[str]:
+    """The references follow the bundled engine. Another may mean something else by an op's parameters."""
+    layouts = {node.layout for reading in suspects for node in reading.nodes if node.has_parameters}
+    if not layouts or trial.is_bundled(request.role):
+        return set()
+    settings = replace(request.job.settings, split_mode="none", override_tensor=None, cpu_moe=False)
+    theirs = replace(request, role=Role.BUNDLED, job=replace(request.job, settings=settings, backend="cpu"))
+    known: set[str] = set()
+    # A few parameters follow the count of tokens, so a short listing, though cheaper, may not do.
+    for each in dict.fromkeys((_shortened(theirs), theirs) if request.model.small else [_shortened(theirs)]):
+        listing = trial.executor.audit(AuditRequest(each, LISTING, {}))
+        known.update(() if isinstance(listing, RunFailure) else listing.layouts)
+        if layouts <= known:
+            break
+    return layouts - known
+
+
+def audit(trial: Trial, request: RunRequest, sample: Sample) -> Audited | NotAudited:
+    if request.job.settings.split_mode == "tensor":
+        return NotAudited("under a split by tensor, no device holds a whole operand", by_design=True)
+    try:
+        found = trial.executor.audit(asked := _request(request, sample))
+    except PplregError as error:
+        return NotAudited(str(error))
+    if isinstance(found, RunFailure):
+        return NotAudited(
+            found.cause if found.kind in ("error", "unsupported") else f"the engine {found.cause}"
+        )
+    slack = trial.prepared.case.tolerance.ops or 1
+    suspects = [reading for reading in found.readings if reading.deviation.excess > slack]
+    foreign = _laid_out_otherwise(trial, asked.run, suspects)
+    unjudged = {node.op for reading in suspects for node in reading.nodes if node.layout in foreign}
+    wrong = [reading for reading in suspects if not any(node.layout in foreign for node in reading.nodes)]
+    return Audited(found, wrong, sorted({*found.unjudged, *unjudged}))
+
+
+def vouches(trial: Trial, request: RunRequest) -> bool:
+    """Whether every op of the run is sound, so that its noise is the model's own."""
+    found = audit(trial, request, THOROUGH)
+    return isinstance(found, Audited) and not found.wrong and not found.unjudged

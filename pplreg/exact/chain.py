@@ -1,0 +1,213 @@
+"""Judges ops that ran with no stop between them, and so may have been fused, by what they leave behind."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from pplreg.core.audit import Deviation, Rounding
+from pplreg.core.trace import Array
+from pplreg.exact import products, rounding
+from pplreg.exact.call import Call, Operand
+from pplreg.exact.deviation import Expectation, Gap, row_sizes
+from pplreg.exact.table import DEFINITIONS
+
+_EXPLAINED = 0.1  # no other method is tried once so small a share of the error is left
+_WELL_WITHIN = 0.3
+_NEAR_TIE = 4e-6
+_UNROUNDED, _HALF_SUMS = "unrounded", "16-bit sums"
+
+# What becomes of a step's exact output before later steps read it.
+Alter = Callable[[int, Call, Array], Array]
+
+
+class Undecidable(Exception):
+    """The chain takes a choice that rounding could have tipped."""
+
+
+@dataclass(frozen=True)
+class View:
+    """Part of an earlier step's output. The offset and the strides count values."""
+
+    step: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def of(self, output: Array) -> Array:
+        strides = [output.itemsize * stride for stride in self.strides]
+        return as_strided(output.ravel()[self.offset :], self.shape, strides)
+
+
+@dataclass(frozen=True)
+class Step:
+    call: Call  # with None for the sources that are views
+    views: Mapping[int, View]
+    written: View | None = None  # where it works in place, on an earlier step's output
+
+
+def _order(call: Call) -> Array:
+    """An argsort's indices, with a NaN where neighbours are too near to tell apart."""
+    values = call[0] * (-1 if call.integers[0] else 1)
+    order = np.argsort(values, kind="stable")
+    ranked = np.take_along_axis(values, order, -1)
+    tied = ~(np.diff(ranked) > _NEAR_TIE * np.abs(ranked[..., 1:]))
+    edge = np.zeros((*tied.shape[:-1], 1), bool)
+    return np.where(np.concatenate([tied, edge], -1) | np.concatenate([edge, tied], -1), np.nan, order)
+
+
+class _Evaluation:
+    """The chain in float64: each step's call, and its reference."""
+
+    def __init__(self, steps: Sequence[Step], alter: Alter | None = None) -> None:
+        self.calls: list[Call] = []
+        self.exact: list[Array] = []
+        self._memory: dict[int, Array] = {}
+        self._read: dict[int, Array] = {}  # of an order, the places that later steps read
+        needed = {view.step for step in steps for view in (*step.views.values(), step.written) if view}
+        for at, step in enumerate(steps):
+            self.calls.append(call := self._call(step))
+            if "exact" not in call.kept:
+                call.kept["exact"] = DEFINITIONS[call.op].reference(call)
+            exact = call.kept["exact"]
+            self.exact.append(exact := alter(at, call, exact) if alter else exact)
+            if step.written and step.written.step in needed:
+                self._write(call, exact, step.written.of(self._memory[step.written.step]))
+            elif at in needed:
+                self._memory[at] = self._laid_out(call, exact)
+        for at, read in self._read.items():  # a fused kernel writes no others
+            self.exact[at] = np.where(read, self.exact[at], np.nan)
+
+    def _call(self, step: Step) -> Call:
+        sources = list(step.call.sources)
+        for place, view in step.views.items():
+            values, origin = view.of(self._memory[view.step]), self.calls[view.step]
+            if origin.op == "ARGSORT":
+                view.of(self._read.setdefault(view.step, np.zeros(origin.shape, bool)))[...] = True
+            if origin.type == "i32" and np.isnan(values).any():
+                raise Undecidable
+            sources[place] = Operand.of(values.astype(int) if origin.type == "i32" else values, origin.type)
+        return replace(step.call, sources=tuple(sources)) if step.views else step.call
+
+    @staticmethod
+    def _laid_out(call: Call, exact: Array) -> Array:
+        if call.op == "ARGSORT":
+            return _order(call)
+        output = np.full(call.shape, np.nan)
+        if DEFINITIONS[call.op].is_product:
+            output[..., products.Product.of(call).rows] = exact
+        else:
+            output[...] = exact.reshape(call.shape)
+        return output
+
+    @staticmethod
+    def _write(call: Call, exact: Array, target: Array) -> None:
+        if call.op == "SET_ROWS":
+            planes, matrices, _ = np.indices((*target.shape[:2], 1), sparse=True)
+            target[planes, matrices, call[1][0]] = call[0]
+        else:
+            target[...] = exact.reshape(target.shape)
+
+
+def ancestors(steps: Sequence[Step], last: int) -> list[int]:
+    """The steps that lead to one, with itself."""
+    found = {last}
+    for at in range(last, -1, -1):
+        written = steps[at].written
+        if at in found or (written and written.step in found):
+            found |= {at, *(view.step for view in steps[at].views.values())}
+    return sorted(found)
+
+
+def _own_error(call: Call, exact: Array) -> Array:
+    return np.asarray(DEFINITIONS[call.op].sound.error(call, exact) + rounding.storing(exact, call.type))
+
+
+class Chain:
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._steps = steps
+        with np.errstate(all="ignore"):
+            self._plain = _Evaluation(steps)
+
+    def _carried_error(self, at: int) -> Array:
+        """What sound rounding in the earlier steps does to this one, found by trying it."""
+        random = np.random.default_rng(0)
+
+        def shake(step: int, call: Call, exact: Array) -> Array:
+            if step == at or call.type == "i32" or DEFINITIONS[call.op].moves:
+                return exact
+            error = np.nan_to_num(_own_error(call, exact), posinf=0)
+            return np.asarray(exact + error * random.choice([-1, 1], exact.shape))
+
+        try:
+            change = _Evaluation(self._steps[: at + 1], shake).exact[at] - self._plain.exact[at]
+        except Undecidable:
+            return np.asarray(np.inf)
+        return row_sizes(change)
+
+    def _explained(self, gap: Gap, at: int, chain: Sequence[int]) -> tuple[Array, Rounding | None]:
+        """What is left of the error beside the known way to round that fits it best."""
+        calls = self._plain.calls
+        multiplying = [step for step in chain if DEFINITIONS[calls[step].op].is_product]
+        best, method, usual, whole = gap.values, _UNROUNDED, 0.0, gap.size(gap.values)
+        for errors in zip(*(products.method_errors(calls[step]) for step in multiplying), strict=False):
+            added = {step: error for step, (_, error) in zip(multiplying, errors, strict=True)}
+            if at in added:
+                change = added[at]
+            else:
+                altered = _Evaluation(self._steps[: at + 1], _adding(added))
+                change = altered.exact[at] - self._plain.exact[at]
+            change = gap.scaled(change)
+            usual = usual or gap.size(change)
+            if gap.size(rest := gap.values - change) < gap.size(best):
+                best, method = rest, errors[0][0]
+            if gap.size(best) < _EXPLAINED * max(whole, usual / 4):
+                break
+        if chain != multiplying or not usual or usual > 1e3:
+            return best, None
+        left, call = gap.size(best), calls[at]
+        if left < _EXPLAINED * usual / 4 and whole < usual / 4:
+            method = _UNROUNDED
+        if call.half_arithmetic and left < gap.size(gap.scaled(products.half_sums_error(call))):
+            method, left = (_HALF_SUMS if left > whole / 2 > usual / 8 else method), 0
+        return best, Rounding(whole / usual, left / usual, method, gap.freedom)
+
+    def _deviation(self, at: int, output: Operand) -> Deviation | None:
+        calls, exact, chain = self._plain.calls, self._plain.exact[at], ancestors(self._steps, at)
+        call, definitions = calls[at], [DEFINITIONS[calls[step].op] for step in chain]
+        observed, multiplies = definitions[-1].observed(call, output), any(d.is_product for d in definitions)
+        sound_gain = rounding.storing_gain(call.type) + sum(
+            definition.sound.gain(calls[step]) for step, definition in zip(chain, definitions, strict=True)
+        )
+        freedom = min(
+            (products.freedom(calls[step]) for step in chain if DEFINITIONS[calls[step].op].is_product),
+            default=math.inf,
+        )
+
+        def judged(sound_error: Array) -> Deviation | None:
+            gap = Gap(Expectation(exact, sound_error, sound_gain, freedom), observed)
+            if not gap.count:
+                return None
+            unexplained, found = self._explained(gap, at, chain) if multiplies else (None, None)
+            return replace(gap.deviation(unexplained), rounding=found)
+
+        own = _own_error(call, exact)
+        # Most chains are within their last op's rounding alone.
+        deviation = judged(own) if len(chain) == 1 or not multiplies else None
+        if len(chain) > 1 and (deviation is None or deviation.excess > _WELL_WITHIN):
+            deviation = judged(np.hypot(own, self._carried_error(at)))
+        if deviation and deviation.columns and definitions[-1].is_product:
+            first, last = products.Product.of(call).rows[list(deviation.columns)]
+            return replace(deviation, columns=(int(first), int(last)))
+        return deviation
+
+    def deviation(self, at: int, output: Operand) -> Deviation | None:
+        """Of one step's output. None where no value of it is defined."""
+        with np.errstate(all="ignore"):
+            return self._deviation(at, output)
+
+
+def _adding(errors: Mapping[int, Array]) -> Alter:
+    return lambda step, _, exact: exact + errors[step] if step in errors else exact

@@ -1,0 +1,120 @@
+"""Measures an output against the exact one: its size, its bias and its structure, beside sound rounding."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pplreg.core.audit import Deviation, Symptom
+from pplreg.core.trace import Array
+
+_LOWEST = -1e37  # a kernel may write the lowest float in place of minus infinity
+_WRONG = 1e12  # times the sound error, for a value that is not even finite
+_TILE = 16
+_CHANCE = 5  # standard errors
+_IN_ONE_PLACE = 2  # a row or a tail may take another kernel, and its size is less well predicted
+
+
+@dataclass(frozen=True)
+class Expectation:
+    exact: Array  # a NaN marks a value that is not defined, or was not sampled
+    sound_error: Array | float  # of each value: the root mean square that no sound kernel exceeds
+    sound_gain: float
+    freedom: float = math.inf
+
+
+def row_sizes(exact: Array) -> Array:
+    """A value is as exact as its row allows. Rows near zero are given a floor."""
+    finite = np.where(np.abs(exact) < -_LOWEST, exact, 0)
+    sizes = np.sqrt(np.square(finite).mean(-1, keepdims=True))
+    return np.asarray(np.maximum(np.maximum(sizes, 0.1 * sizes.mean()), np.abs(finite)))
+
+
+def _limit(count: Array | int) -> Array:
+    return np.asarray(_IN_ONE_PLACE * (1 + 4 / np.sqrt(np.maximum(count, 1))))
+
+
+def _tiles(values: Array) -> Array:
+    for axis in (0, 1):
+        values = np.add.reduceat(values, np.arange(0, values.shape[axis], _TILE), axis, dtype=float)
+    return values
+
+
+class Gap:
+    """An output less the exact one, as [row, column], in units of the sound error."""
+
+    def __init__(self, expectation: Expectation, output: Array) -> None:
+        self._expectation, exact = expectation, expectation.exact
+        self._unit = np.broadcast_to(np.maximum(expectation.sound_error, 1e-36), exact.shape)
+        output = output.reshape(exact.shape)
+        masked = (exact < _LOWEST) & (output < _LOWEST)
+        self._judged = ~(np.isnan(exact) | masked | np.isinf(self._unit)).reshape(-1, exact.shape[-1])
+        self.count = int(self._judged.sum())
+        self.values = self.scaled(np.where(exact == output, 0, output - exact))
+        self._exact = self.scaled(exact)
+
+    def scaled(self, values: Array) -> Array:
+        scaled = (values / self._unit).reshape(self._judged.shape)
+        if not abs(scaled.sum()) < _WRONG:
+            scaled = np.nan_to_num(scaled, nan=_WRONG).clip(-_WRONG, _WRONG)
+        return np.asarray(scaled * self._judged)
+
+    def size(self, values: Array) -> float:
+        return math.sqrt(float(np.vdot(values, values)) / max(self.count, 1))
+
+    @property
+    def freedom(self) -> float:
+        squares = np.square(self._exact)
+        even = 3 * squares.sum() ** 2 / max(float(np.vdot(squares, squares)), 1e-300)
+        return max(1.0, min(self._expectation.freedom, even, self.count))
+
+    def _structure(self) -> dict[Symptom, float]:
+        squares, judged = np.square(self.values), self._judged
+        parts: dict[Symptom, tuple[Array, Array]] = {
+            "row": (squares.sum(1), judged.sum(1)),
+            "column": (squares.sum(0), judged.sum(0)),
+            "tile": (_tiles(squares), _tiles(judged)),
+        }
+        # The values of one row share the rounding of that row's inputs, so they count as fewer.
+        return {
+            name: float((np.sqrt(sums / np.maximum(counts, 1)) / _limit(np.minimum(counts, 64))).max())
+            for name, (sums, counts) in parts.items()
+        }
+
+    def deviation(self, unexplained: Array | None = None) -> Deviation:
+        """The gain is taken from what a known way to round leaves `unexplained`, where it is clearer."""
+        rest, exact_size = self.values if unexplained is None else unexplained, self.size(self._exact) or 1
+        gain = float(np.vdot(rest, self._exact)) / max(self.count, 1) / exact_size**2
+        scatter = math.sqrt(max((self.size(rest) / exact_size) ** 2 - gain**2, 0))
+        # Coarse rounding flushes small values to zero, which shrinks a row by the square of its error.
+        sound_gain = self._expectation.sound_gain + 2 * scatter**2 + _CHANCE * scatter / self.freedom**0.5
+        size, magnitudes = self.size(self.values), np.abs(self.values)
+        excess: dict[Symptom, float] = {
+            "gain": abs(gain) / max(sound_gain, 1e-12),
+            "size": size / (1 + _CHANCE / math.sqrt(2 * self.freedom)),
+        }
+        if (peak := float(magnitudes.max())) > _IN_ONE_PLACE:
+            excess |= self._structure() | {"value": peak / float(_limit(1))}
+        symptom = max(excess, key=excess.__getitem__)
+        spans: tuple[tuple[int, int] | None, ...] = (None, None)
+        if excess[symptom] > 1:
+            symptom, spans = self._described(magnitudes > peak / 4, abs(gain) > scatter, symptom)
+        return Deviation(size / exact_size, gain, max(excess.values()), symptom, spans[0], spans[1])
+
+    def _described(
+        self, large: Array, scaling: bool, symptom: Symptom
+    ) -> tuple[Symptom, tuple[tuple[int, int], tuple[int, int]]]:
+        """What a reader would call it, which need not be the measure that it exceeds most."""
+        rows, columns = np.flatnonzero(large.any(1)), np.flatnonzero(large.any(0))
+        few_rows, few_columns = (
+            len(found) * 4 <= self._judged.any(axis).sum() for found, axis in ((rows, 1), (columns, 0))
+        )
+        if scaling:
+            symptom = "gain"
+        elif few_rows and few_columns:
+            symptom = "value" if large.sum() < _TILE else "tile"
+        elif few_rows or few_columns:
+            symptom = "row" if few_rows else "column"
+        elif symptom != "gain":
+            symptom = "size"
+        return symptom, ((int(rows[0]), int(rows[-1])), (int(columns[0]), int(columns[-1])))

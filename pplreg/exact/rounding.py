@@ -1,0 +1,119 @@
+"""How sound kernels round. Sizes are root mean squares, and a variance is given for each value."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import ml_dtypes
+import numpy as np
+
+from pplreg.core.trace import Array
+from pplreg.exact.call import Call
+
+# Of one rounding, relative to the value.
+HALF, BFLOAT, EIGHT_BIT_FLOAT = (0.42 * 2.0**-bits for bits in (11, 8, 4))
+_FOUR_BIT_FLOAT = 0.15
+MARGIN = 1.5  # over the expected size of the coarsest sound rounding
+_FLOATS = ("f32", "f16", "bf16", "f8_e4m3")
+# A kernel may multiply these without their block's offset, and add that times the unrounded activations' sum.
+_WITH_OFFSET = ("q4_0", "q4_1", "q5_0", "q5_1", "q2_K", "q4_K", "q5_K", "iq1_s", "iq1_m", "q1_0", "q2_0")
+_SMALLEST_SCALE = 2.0**-25  # a block's scale is kept in half precision
+_BLOCK = 32
+
+# The steps from zero to a block's largest value; or a float's half step, its smallest, and its largest value.
+_LEVELS = {"q8_0": 127, "q5_0": 16, "q5_1": 15, "q4_0": 8, "q4_1": 7, "iq4_nl": 7}
+_NARROW = {"f16": (2**-11, 2**-24, 65504), "bf16": (2**-8, 0, math.inf), "f8_e4m3": (2**-4, 2**-9, 448)}
+STORABLE = ("f32", "i32", "i64", *_NARROW, *_LEVELS)
+
+
+def _blocks(values: Array, size: int) -> Array:
+    return values.reshape(*values.shape[:-1], -1, math.gcd(values.shape[-1], size))
+
+
+def _peaks(values: Array, size: int) -> Array:
+    """The largest magnitude in each value's block."""
+    blocks = _blocks(values, size)
+    return np.asarray(np.abs(blocks).max(-1).repeat(blocks.shape[-1], -1))
+
+
+def storing(values: Array, type_name: str) -> Array | float:
+    """The error of a write in that type. It is infinite for values that the type cannot hold."""
+    if type_name in _LEVELS:
+        step = _peaks(values, _BLOCK) / _LEVELS[type_name]
+        return MARGIN * step / math.sqrt(12) + _LEVELS[type_name] * _SMALLEST_SCALE
+    if type_name not in _NARROW:
+        return 0.0
+    relative, smallest, largest = _NARROW[type_name]
+    return np.where(np.abs(values) > largest, np.inf, relative * np.abs(values) + smallest)
+
+
+def storing_gain(type_name: str) -> float:
+    """Some GPUs convert toward zero, and a block's scale is such a conversion."""
+    return 0.8 * _NARROW[type_name][0] if type_name in _NARROW else 5e-4 * (type_name in _LEVELS)
+
+
+def half_sums(terms: Array | int) -> Array:
+    """The error of adding up so many terms in half precision, one after the other."""
+    return np.asarray(HALF * np.sqrt(terms / 4 + 2))
+
+
+def relative_rounding(call: Call, type_name: str, depth: int) -> float:
+    """Of a product with a matrix of that type: of its terms, and of its sum."""
+    size = float(half_sums(depth if call.half_arithmetic else 0))
+    if type_name == "bf16" or (type_name == "f8_e4m3" and not call.half_arithmetic):
+        return math.hypot(size, 2 * BFLOAT)
+    if call.half_arithmetic and call.op.startswith("MUL_MAT"):  # tensor cores take the weights' own type
+        if type_name == "f8_e4m3":
+            return 2 * EIGHT_BIT_FLOAT
+        if type_name in ("mxfp4", "nvfp4") and call.backend == "cuda":
+            return _FOUR_BIT_FLOAT
+    return size
+
+
+def activation_variance(call: Call, x: Array, type_name: str) -> Array:
+    """Beside a quantized matrix they may be rounded to 8 bits, at worst with one scale for a whole row."""
+    squares = np.square(x)
+    step = squares.max(-1, keepdims=True) / 127**2 + (127 * _SMALLEST_SCALE) ** 2
+    absolute = _SMALLEST_SCALE**2 if type_name in _FLOATS else step / 12
+    return np.asarray(
+        relative_rounding(call, type_name, x.shape[-1]) ** 2 * squares + np.minimum(absolute, squares)
+    )
+
+
+def weight_squares(call: Call, weights: Array, type_name: str) -> Array:
+    """What the variance of an activation is multiplied by."""
+    offset = call.half_arithmetic and type_name in _WITH_OFFSET
+    return np.asarray(np.square(weights) + (np.square(_peaks(weights, _BLOCK)) if offset else 0))
+
+
+def _in_eight_bits(x: Array, size: int) -> Array:
+    blocks = _blocks(x, size)
+    step = np.maximum(np.abs(blocks).max(-1, keepdims=True) / 127, 1e-30)
+    stored = step.astype(np.float16) if size == _BLOCK else step
+    return np.asarray(np.round(blocks / step) * stored).reshape(x.shape)
+
+
+def _less_offset(weights: Array, type_name: str) -> Array:
+    blocks = _blocks(weights, 16 if type_name == "q2_K" else _BLOCK)
+    low, high = blocks.min(-1, keepdims=True), blocks.max(-1, keepdims=True)
+    offset = np.where(high > -low, high, low) if type_name in ("q4_0", "q5_0") else low
+    return np.asarray(blocks - offset).reshape(weights.shape)
+
+
+# Its name, the rounded activations, and the weights that their error is multiplied by.
+Method = tuple[str, Array, Callable[[Array], Array] | None]
+
+
+def methods(call: Call, x: Array, type_name: str) -> Iterator[Method]:
+    """The known ways to round the activations of a product. The first is the usual one for that type."""
+    half = ("16-bit", np.float16)
+    bfloat = ("bfloat16", ml_dtypes.bfloat16)
+    if type_name in _FLOATS:
+        for name, narrow in (bfloat, half) if type_name in ("bf16", "f8_e4m3") else (half,):
+            yield name, x.astype(narrow).astype(x.dtype), None
+        return
+    for size in dict.fromkeys(math.gcd(x.shape[-1], size) for size in (_BLOCK, 256, 128, 64, 0)):
+        rounded, name = _in_eight_bits(x, size), f"8-bit/{size}"
+        yield name, rounded, None
+        if call.half_arithmetic and type_name in _WITH_OFFSET and size <= 64:
+            yield f"{name}+sums", rounded, lambda weights: _less_offset(weights, type_name)
+    yield half[0], x.astype(np.float16).astype(x.dtype), None
