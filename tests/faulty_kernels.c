@@ -66,6 +66,15 @@ void ggml_compute_forward_glu(const void *params, struct ggml_tensor *node) {
     if (on("hang") && calls == 2) for (;;) pause();
 }
 
+// Faults no larger than the rounding of 8-bit activations.
+void ggml_compute_forward_mul_mat(const void *params, struct ggml_tensor *node) {
+    ((void (*)(const void *, struct ggml_tensor *))kernel(__func__))(params, node);
+    if (node->src[0]->type != GGML_TYPE_Q8_0) return;
+    int64_t size = ggml_nelements(node);
+    if (on("slight-gain")) scale(node, 0, size, 1.002f);
+    for (int64_t i = 0; on("more-error") && i < size; i++) scale(node, i, i + 1, ((int *)node->data)[i] & 256 ? 1.005f : 0.995f);
+}
+
 void ggml_compute_forward_rms_norm_mul_fused(const void *params, struct ggml_tensor *norm, struct ggml_tensor *mul) {
     ((void (*)(const void *, struct ggml_tensor *, struct ggml_tensor *))kernel(__func__))(params, norm, mul);
     if (on("fused-bias")) scale(mul, 0, ggml_nelements(mul), 1.02f);

@@ -14,6 +14,7 @@ from pplreg.core.findings import Finding, Kind, Twin
 from pplreg.judge.decide import PRECEDENCE, Policy, decide
 
 FAILURES = ["CRASH", "HANG", "NONFINITE", "VARIANCE", "BEYOND_TOLERANCE", "DISAGREEMENT", "FLOOR_TOO_HIGH"]
+FAILURES += ["ERROR_GREW", "WRONG_OP"]
 UNMEASURED = ["ERROR", "TOO_NOISY", "BASELINE_UNUSABLE", "LIMIT_TOO_WIDE", "NO_BASELINE"]
 
 
@@ -55,6 +56,15 @@ TABLE = [
     ("BASELINE_UNUSABLE TWIN_AGREES", "", "error", False, False),
     ("LIMIT_TOO_WIDE TWIN_AGREES", "", "error", True, False),
     ("NO_BASELINE TWIN_AGREES", "", "incomparable", True, False),
+    # Ops against exact arithmetic.
+    ("ROUNDING WRONG_OP", "", "inconsistent", False, False),
+    ("NO_BASELINE WRONG_OP", "recording", "inconsistent", False, False),
+    ("ROUNDING ERROR_GREW", "", "regressed", True, False),
+    ("MORE_EXACT", "strict", "equivalent", True, False),
+    ("MORE_EXACT", "exact", "regressed", True, False),
+    ("ROUNDING NOT_AUDITED", "", "equivalent", True, False),
+    ("ROUNDING NOT_AUDITED", "strict", "error", True, False),
+    ("ROUNDING WRONG_OP/older", "", "equivalent", False, True),
     # Fallbacks.
     ("SAME_BITS LEFT_THE_GPU OTHER_VARIABLES OTHER_BACKEND", "exact", "identical", True, False),
     ("SAME_BITS LEFT_THE_GPU", "strict", "error", True, False),

@@ -1,22 +1,20 @@
-"""The float64 references: against ggml, by their own properties, and as `locate`'s witness."""
+"""The float64 references: against ggml, and by their own properties."""
 
 import json
-import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from pplreg.exact.audit import audit
 
-from pplreg.commands.locate.against_exact import audit_ops
-from pplreg.commands.locate.probe import Budget, Probe
 from pplreg.commands.options import Options
 from pplreg.commands.workspace import Workspace
-from pplreg.core.result import Result
-from pplreg.engine.protocol import Watch
+from pplreg.core.audit import QUICK
+from pplreg.core.runs import AuditRequest
 from pplreg.exact import products
 from pplreg.exact.call import Call, Operand
+from pplreg.exact.chain import Chain, Step
 from pplreg.exact.table import DEFINITIONS
+from pplreg.inputs.identity import stored_tensors
 from pplreg.inputs.suite import single_case
 from pplreg.store.files import shipped
 
@@ -43,7 +41,7 @@ MODELS = {
 random = np.random.default_rng(0)
 
 
-def audited(workspace, model, change=lambda node: node, **keys):
+def test_each_reference_agrees_with_ggml():
     given = {
         "corpus": "sample",
         "ctx_size": 16,
@@ -52,21 +50,15 @@ def audited(workspace, model, change=lambda node: node, **keys):
         "threads": 1,
         "flash_attn": "on",
     }
-    prepared = workspace.prepare(*single_case(f"generated://{model}", **given | keys).cases)
-    probe = Probe(workspace, prepared.engine, prepared.job, prepared, prepared.batches[0])
-    nodes = [change(node) for node in probe.watch(Watch(frozenset(), list_nodes=True))[1].nodes]
-    audit_ops(probe, nodes, result := Result(command="locate", suite=model), Budget(0))
-    probe.restart()
-    return {node.op for node in nodes}, result
-
-
-def test_each_reference_agrees_with_ggml():
     seen = set()
     with Workspace(Options.of(backend="cpu")) as workspace:
+        worker = workspace.engines.tested.worker(on_cpu=True)
         for model, keys in MODELS.items():
-            ops, result = audited(workspace, model, **keys)
-            assert (result.culprits, result.notes[1:]) == ([], []), model
-            seen |= ops
+            request = workspace.prepare(*single_case(f"generated://{model}", **given | keys).cases).request()
+            audit = worker.audit(AuditRequest(request, QUICK, stored_tensors(request.job.model)))
+            assert [each for each in audit.readings if each.deviation.excess > 1] == [], model
+            assert audit.unjudged == [], model
+            seen |= {node.op for reading in audit.readings for node in reading.nodes}
     assert seen == set(DEFINITIONS)
 
 
@@ -75,43 +67,6 @@ def test_every_op_of_the_shipped_baselines_has_a_reference():
     runs = [json.loads(line)["provenance"]["run"] for path in packs for line in path.read_text().splitlines()]
     ops = {op.partition("(")[0] for run in runs for ops in run["ops"].values() for op in ops}
     assert ops == set(DEFINITIONS)
-
-
-@pytest.mark.parametrize(
-    ("fault", "keys", "op"),
-    [
-        ("scale", {}, "SWIGLU"),
-        ("late-decode", {"ctx_size": 64, "batch_size": 64, "step": 1, "score_from": 50}, "ROPE"),
-        ("softmax-loss", {"flash_attn": "off"}, "SOFT_MAX"),
-        ("rounding", {}, None),
-    ],
-)
-def test_one_engine_alone_shows_its_wrong_op(faulty, monkeypatch, fault, keys, op):
-    monkeypatch.setenv("FAULT", fault)
-    monkeypatch.setattr(Budget, "left", 60)
-    with Workspace(Options.of(backend="cpu", engine=faulty)) as workspace:
-        assert [found.op for found in audited(workspace, "tiny", **keys)[1].culprits] == ([op] if op else [])
-
-
-def test_an_op_that_is_laid_out_otherwise_is_listed_and_never_blamed(faulty, monkeypatch):
-    monkeypatch.setenv("FAULT", "softmax-loss")
-    with Workspace(Options.of(backend="cpu", engine=faulty)) as workspace:
-        result = audited(
-            workspace,
-            "tiny",
-            lambda node: replace(node, layout="another") if node.op == "SOFT_MAX" else node,
-            flash_attn="off",
-        )[1]
-    assert result.culprits == [] and result.notes[-1].endswith("fits this engine: SOFT_MAX")
-
-
-def test_locate_names_the_pinned_engines_repacking_fault(cli):
-    done = cli("locate", "-k", "zoo-known-repack-one-latent-head", "--budget", 5)
-    if not re.fullmatch(r"cpu-x86_64-avx-avx2-f16c-fma", done.json["platform"]):
-        pytest.skip("the fault is known of the AVX2 kernels")
-    (culprit,) = done.json["culprits"]
-    assert (done.code, culprit["op"], culprit["weight_type"]) == (1, "MUL_MAT", "q4_0")
-    assert "against exact arithmetic" in culprit["finding"]
 
 
 def call(op, sources, shape, parameters=()):
@@ -165,13 +120,40 @@ def test_a_scan_may_stop_and_go_on_from_its_state(op, inputs):
     assert np.allclose(np.concatenate([early, late]), whole) and np.allclose(resumed, last)
 
 
+def deviation(call, output):
+    return Chain([Step(call, {})]).deviation(0, Operand.of(output))
+
+
 def test_a_tie_may_be_broken_either_way_but_an_order_must_be_right():
-    sorting = call("ARGSORT", [np.array([2.0, 5.0, 2.0])], (1, 1, 1, 3), {0: 1})
-    errors = [audit(sorting, Operand.of(order))[0] for order in ([1, 0, 2], [1, 2, 0], [0, 1, 2], [1, 0, 7])]
-    assert [error is not None for error in errors] == [False, False, True, True]
+    sorting = replace(call("ARGSORT", [np.array([2.0, 5.0, 2.0])], (1, 1, 1, 3), {0: 1}), type="i32")
+    orders = ([1, 0, 2], [1, 2, 0], [0, 1, 2], [1, 0, 7])
+    assert [deviation(sorting, order).excess > 1 for order in orders] == [False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("place", "factor", "symptom"),
+    [
+        (np.s_[:], 1, None),
+        (np.s_[:], 1.002, "gain"),
+        (np.s_[40], 0.9, "row"),
+        (np.s_[:, -3:], 0.9, "column"),
+        (np.s_[16:32, 32:48], 0.9, "tile"),
+        (np.s_[5, 7], np.nan, "value"),
+    ],
+)
+def test_rounded_activations_hide_neither_a_gain_nor_a_wrong_part(place, factor, symptom):
+    weights, x = random.normal(size=(128, 256)), random.normal(size=(64, 256))
+    steps = np.abs(x).reshape(64, -1, 32).max(-1).repeat(32, -1) / 127
+    output = (np.round(x / steps) * steps) @ weights.T
+    output[place] *= factor
+    found = deviation(
+        Call("MUL_MAT", (Operand.of(weights, "q8_0"), Operand.of(x)), b"", (1, 1, 64, 128)), output
+    )
+    assert (found.symptom if found.excess > 1 else None) == symptom
+    assert symptom or (found.rounding.method, round(found.rounding.size, 1)) == ("8-bit/32", 1)
 
 
 def test_a_large_matrix_is_sampled_at_its_edges_and_at_every_place_of_a_tile():
     weights = Operand("q4_0", (1, 1, 150_000, 4096), np.empty(0))
     rows = products.sampled_rows(Call("MUL_MAT", (weights,), b"", (1, 1, 64, 150_000)))
-    assert rows.size < 1200 and {0, 149_999} <= set(rows) and len(set(rows[32:-32] % 256)) == 256
+    assert rows.size < 400 and {0, 149_999} <= set(rows) and len(set(rows[16:-16] % 128)) == 128

@@ -1,5 +1,7 @@
 """The judge, on simulated models whose noise and faults are known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -92,18 +94,22 @@ def test_each_kind_of_fault_is_caught_by_its_measure(fault, measure):
     assert sum(measure in failed(Simulation(seed).judge(fault)) for seed in range(40)) >= 38
 
 
-def test_a_pass_does_not_overstate_what_it_would_have_caught():
-    simulation = Simulation(0)
-    limit = next(m.limit for m in simulation.judge().measures if m.name == "total")
-
-    def shift(logits):
-        shifted = logits.copy()
-        np.put_along_axis(
-            shifted, simulation.targets, np.take_along_axis(logits, simulation.targets, -1) - 1.6 * limit, -1
+@pytest.mark.parametrize(
+    "kind", [{}, {"chunks": 1, "tokens": 79}, {"noise": 0.001}, {"flips": 0.02}], ids=str
+)
+def test_what_a_pass_would_have_caught_is_caught_nine_times_in_ten(kind):
+    quiet, caught = Simulation(0, noise=1e-9), []
+    distance_of_unit_noise = quiet.judge(disturbed(np.s_[:], 0.01)).change.distance.mean() / 0.01
+    for seed in range(100):
+        simulation = Simulation(seed, **kind)
+        total, scatter = simulation.judge().would_catch
+        run = simulation.run()
+        shifted = replace(run, nll=run.nll + total * (-1) ** seed)
+        noisy = simulation.judge(disturbed(np.s_[:], scatter / distance_of_unit_noise))
+        caught.append(
+            [compare(simulation.reference, shifted, simulation.floor, Limits()).failed, noisy.failed]
         )
-        return shifted
-
-    assert all("total" in failed(simulation.judge(shift)) for _ in range(20))
+    assert np.mean(caught, axis=0).min() >= 0.9
 
 
 def test_a_significant_but_tiny_bias_passes():

@@ -98,7 +98,7 @@ def _shares_activations(first: Entry, second: Entry) -> bool:
 
 
 def _candidates(graph: Sequence[Entry], whole_calls: set[int]) -> Iterator[tuple[object, range]]:
-    """Each stretch with its kind. Of the other calls, one node stands for each group of heavy ops."""
+    """Each stretch with its kind. Of the other calls, one node stands for each heavy or new op."""
     singles = [range(at, at + 1) for at, entry in enumerate(graph) if entry.place in ("heavy", "alone")]
     heavy = [span.start for span in singles if graph[span.start].place == "heavy"]
     fused = [span for at in heavy if len(span := _with_epilogue(graph, at)) > 1]
@@ -106,9 +106,10 @@ def _candidates(graph: Sequence[Entry], whole_calls: set[int]) -> Iterator[tuple
         if graph[span.start].call in whole_calls:
             yield tuple(graph[at].kind for at in span), span
     others: dict[tuple[int, str], list[int]] = defaultdict(list)
-    for at in heavy:
-        if graph[at].call not in whole_calls:
-            others[graph[at].call, graph[at].group].append(at)
+    met = {entry.op for entry in graph if entry.call in whole_calls}
+    for at, entry in enumerate(graph):
+        if entry.call not in whole_calls and entry.place and (entry.place == "heavy" or entry.op not in met):
+            others[entry.call, entry.group].append(at)
     for (call, group), places in others.items():
         at = places[call % len(places)]
         yield (call, group), range(at, at + 1)

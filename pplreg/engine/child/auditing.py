@@ -23,6 +23,7 @@ from pplreg.exact.chain import Chain, Step, Undecidable, ancestors
 from pplreg.exact.table import DEFINITIONS
 
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
+Found = list[tuple[range, Reading]]  # each with the stretch of the graph that it is of
 
 
 def _group(op: str, outline: Outline) -> str:
@@ -77,7 +78,7 @@ class _Judge(Hook):
         self._last_reader = {s: at for at, entry in enumerate(graph) for s in entry.sources if s is not None}
         self._steps: list[Step] = []
         self._nodes: list[tuple[int, Node]] = []
-        self.readings: list[tuple[range, Reading]] = []
+        self.readings: Found = []
         self.judged: set[int] = set()
 
     def wants(self, tensor: int) -> bool:
@@ -109,69 +110,73 @@ class _Judge(Hook):
         if not span or at != span[-1] or len(self._steps) != len(span):
             return
         with suppress(Unreadable, Undecidable):
-            chain = Chain(self._steps)
-            found = {
-                step: chain.deviation(step, self._operands.operand(self._nodes[step][0]))
-                for step in (at - span.start for at in sampling.outputs(self._graph, span, self._last_reader))
-            }
-            for step, deviation in found.items():
-                if deviation:
-                    # What leads only to a sound output is not to blame.
-                    cleared = {
-                        a
-                        for s, d in found.items()
-                        if d and d.excess <= 1 and s < step
-                        for a in ancestors(self._steps, s)
-                    }
-                    leading = ancestors(self._steps, step)
-                    nodes = tuple(self._nodes[a][1] for a in leading if a not in cleared)
-                    group = (
-                        self._graph[span[step]].group
-                        if len(leading) == 1
-                        else " + ".join(n.op for n in nodes)
-                    )
-                    self.readings.append((span, Reading(nodes, deviation, group)))
-                    self.judged.update(span[a] for a in leading)
+            self._judge(span)
         self._steps = []
+
+    def _judge(self, span: range) -> None:
+        chain, cleared = Chain(self._steps), set[int]()
+        for step in sorted(at - span.start for at in sampling.outputs(self._graph, span, self._last_reader)):
+            if not (deviation := chain.deviation(step, self._operands.operand(self._nodes[step][0]))):
+                continue
+            leading = ancestors(self._steps, step)
+            nodes = tuple(self._nodes[at][1] for at in leading if at == step or at not in cleared)
+            group = self._graph[span[step]].group if len(leading) == 1 else " + ".join(n.op for n in nodes)
+            self.readings.append((span, Reading(nodes, deviation, group)))
+            self.judged.update(span[at] for at in leading)
+            if deviation.excess <= 1:  # what leads to a sound output is not to blame for a later one
+                cleared.update(leading)
+
+
+def _wrong(found: Found) -> Found:
+    return [(span, reading) for span, reading in found if reading.deviation.excess > 1]
 
 
 class Auditor:
     def __init__(
-        self, context: Context, weights: Mapping[str, StoredTensor], beat: Callable[[], None]
+        self, context: Context, weights: Mapping[str, StoredTensor], beat: Callable[[], None], tokens: Array
     ) -> None:
         self.context, self.library, self.weights, self.beat = context, context.model.library, weights, beat
+        self._tokens, self._steps = tokens, script(context.settings, len(tokens))
         self.effort = 1
 
-    def audit(self, tokens: Array, sample: Sample) -> Audit:
-        self.effort, context = sample.effort, self.context
-        steps = script(context.settings, len(tokens))
-        calls, whole_calls = sampling.calls_to_audit(steps)
+    def _decode(self, hook: Hook, last_call: int) -> None:
+        self.context.hook = hook
+        decode_only(self.context, self._tokens, self._steps[: last_call + 1], self.beat)
 
-        def judged(spans: Sequence[range]) -> _Judge:
-            context.hook = judge = _Judge(self, lister, spans)
-            last = max((lister.graph[span.start].call for span in spans), default=0)
-            decode_only(context, tokens, steps[: last + 1], self.beat)
-            return judge
+    def _judged(self, lister: _Lister, spans: Sequence[range]) -> _Judge:
+        judge = _Judge(self, lister, spans)
+        self._decode(judge, max((lister.graph[span.start].call for span in spans), default=0))
+        return judge
 
-        context.hook = lister = _Lister(self.library, calls, sample.only_lists)
-        decode_only(context, tokens, steps[: max(calls) + 1], self.beat)
+    def _narrowed(self, lister: _Lister, suspects: Found) -> Found:
+        """Each wrong stretch as the nodes that are wrong by themselves, or else as its shortest wrong part."""
+        singles = {range(at, at + 1) for span, _ in suspects for at in span}
+        alone = _wrong(self._judged(lister, list(singles)).readings)
+        fused = {span: found for span, found in suspects if not any(one.start in span for one, _ in alone)}
+        for cut in (slice(1, None), slice(-1)):
+            shrinking = list(fused)
+            while shorter := {span[cut]: span for span in shrinking if len(span) > 2}:
+                still = dict(_wrong(self._judged(lister, list(shorter)).readings))
+                for span in (shrinking := list(still)):
+                    del fused[shorter[span]]
+                fused |= still
+        return [
+            *alone,
+            *((span, replace(found, fused=len(found.nodes) > 1)) for span, found in fused.items()),
+        ]
+
+    def audit(self, sample: Sample) -> Audit:
+        self.effort = sample.effort
+        calls, whole_calls = sampling.calls_to_audit(self._steps)
+        self._decode(lister := _Lister(self.library, calls, sample.only_lists), max(calls))
         if sample.only_lists:
             return Audit(layouts=sorted(lister.layouts))
-        graph = lister.graph
-        judge = judged(sampling.choose(graph, whole_calls, sample))
-        readings = judge.readings
-        if suspects := {span for span, reading in readings if len(span) > 1 and reading.deviation.excess > 1}:
-            apart = judged([range(at, at + 1) for span in suspects for at in span]).readings
-            wrong = [(span, reading) for span, reading in apart if reading.deviation.excess > 1]
-            solved = {span for span in suspects if any(single.start in span for single, _ in wrong)}
-            readings = [
-                (span, replace(reading, fused=span in suspects and len(reading.nodes) > 1))
-                for span, reading in readings
-                if span not in solved
-            ] + wrong
-        seen = {graph[at].op for at in judge.judged}
+        judge = self._judged(lister, sampling.choose(lister.graph, whole_calls, sample))
+        found = judge.readings
+        if suspects := [each for each in _wrong(found) if len(each[0]) > 1]:
+            found = [each for each in found if each not in suspects] + self._narrowed(lister, suspects)
         return Audit(
-            [reading for _, reading in sorted(readings, key=lambda found: found[0].start)],
-            sorted({entry.op for entry in graph} - seen),
+            [reading for _, reading in sorted(found, key=lambda each: each[0].start)],
+            sorted({entry.op for entry in lister.graph} - {lister.graph[at].op for at in judge.judged}),
             nodes=len(judge.judged),
         )

@@ -190,4 +190,4 @@ class Session:
         from pplreg.engine.child.auditing import Auditor  # few of the engine's processes need it
 
         (context,) = self._contexts
-        return Auditor(context, weights, self.beat).audit(tokens, sample)
+        return Auditor(context, weights, self.beat, tokens).audit(sample)
