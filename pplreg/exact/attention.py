@@ -107,6 +107,11 @@ def attention_gain(call: Call) -> float:
     return 1e-3 * max(1, call.operand(1).shape[2] / 512)
 
 
+def attention_freedom(call: Call) -> float:
+    """One score's error moves a whole row."""
+    return float(np.isfinite(call.kept["exact"][..., 0]).sum())
+
+
 def lightning_indexer(call: Call) -> Array:
     queries, keys, weights, mask = call[0], call[1][:, :, 0], call[2][:, 0], call[3]
     matches = np.maximum(queries @ keys[:, None].mT, 0)

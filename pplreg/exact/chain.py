@@ -1,6 +1,5 @@
 """Judges ops that ran with no stop between them, and so may have been fused, by what they leave behind."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -181,15 +180,12 @@ class Chain:
         sound_gain = rounding.storing_gain(call.type) + sum(
             definition.sound.gain(calls[step]) for step, definition in zip(chain, definitions, strict=True)
         )
-        freedom = min(
-            (products.freedom(calls[step]) for step in chain if DEFINITIONS[calls[step].op].is_product),
-            default=math.inf,
-        )
+        freedom = min(DEFINITIONS[calls[step].op].sound.freedom(calls[step]) for step in chain)
 
         def judged(sound_error: Array) -> Deviation | None:
             gap = Gap(Expectation(exact, sound_error, sound_gain, freedom), observed)
             if not gap.count:
-                return None
+                return Deviation(0, 0, 0, "size") if gap.any_masked else None
             unexplained, found = self._explained(gap, at, chain) if multiplies else (None, None)
             return replace(gap.deviation(unexplained), rounding=found)
 

@@ -26,7 +26,8 @@ class Expectation:
 def row_sizes(exact: Array) -> Array:
     """A value is as exact as its row allows. Rows near zero are given a floor."""
     finite = np.where(np.abs(exact) < -_LOWEST, exact, 0)
-    sizes = np.sqrt(np.square(finite).mean(-1, keepdims=True))
+    sampled = np.maximum((~np.isnan(exact)).sum(-1, keepdims=True), 1)
+    sizes = np.sqrt(np.square(finite).sum(-1, keepdims=True) / sampled)
     return np.asarray(np.maximum(np.maximum(sizes, 0.1 * sizes.mean()), np.abs(finite)))
 
 
@@ -49,7 +50,7 @@ class Gap:
         output = output.reshape(exact.shape)
         masked = (exact < _LOWEST) & (output < _LOWEST)
         self._judged = ~(np.isnan(exact) | masked | np.isinf(self._unit)).reshape(-1, exact.shape[-1])
-        self.count = int(self._judged.sum())
+        self.count, self.any_masked = int(self._judged.sum()), bool(masked.any())
         self.values = self.scaled(np.where(exact == output, 0, output - exact))
         self._exact = self.scaled(exact)
 

@@ -43,7 +43,8 @@ def storing(values: Array, type_name: str) -> Array | float:
     if type_name not in _NARROW:
         return 0.0
     relative, smallest, largest = _NARROW[type_name]
-    return np.where(np.abs(values) > largest, np.inf, relative * np.abs(values) + smallest)
+    sizes = np.where(np.isinf(values), 0, np.abs(values))  # a mask's infinity is kept exactly
+    return np.where(sizes > largest, np.inf, relative * sizes + smallest)
 
 
 def storing_gain(type_name: str) -> float:

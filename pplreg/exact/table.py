@@ -1,5 +1,6 @@
 """One row for each op that the built-in suites run: its reference, and how sound kernels round it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -22,6 +23,7 @@ class Sound:
 
     error: Callable[[Call, Array], Array]
     gain: Callable[[Call], float]
+    freedom: Callable[[Call], float] = lambda _: math.inf  # how many independent roundings make that error
 
 
 def _relative(size: Callable[[Call], float]) -> Sound:
@@ -38,8 +40,8 @@ _SUMS = Sound(
     lambda call, exact: (6e-3 if call.half_arithmetic else 1e-3) * row_sizes(exact),
     lambda call: 1e-3 if call.half_arithmetic else 3e-4,
 )
-_PRODUCT = Sound(products.sound_error, _SUMS.gain)
-_ATTENTION = Sound(attention.attention_error, attention.attention_gain)
+_PRODUCT = Sound(products.sound_error, _SUMS.gain, products.freedom)
+_ATTENTION = Sound(attention.attention_error, attention.attention_gain, attention.attention_freedom)
 
 
 def _whole(call: Call, output: Operand) -> Array:

@@ -14,7 +14,7 @@ from pplreg.core.settings import SMALL_BATCH
 from pplreg.core.trace import Array
 from pplreg.engine.child.context import Context
 from pplreg.engine.child.library import Library, Outline
-from pplreg.engine.child.nodes import Hook
+from pplreg.engine.child.nodes import NO_WORK, Hook
 from pplreg.engine.child.operands import Operands, Unreadable
 from pplreg.engine.child.scoring import decode_only
 from pplreg.engine.protocol import backend_of
@@ -38,6 +38,7 @@ class _Lister(Hook):
         super().__init__(library)
         self._calls, self._with_layouts, self._outline = calls, with_layouts, Outline()
         self._places: dict[int | None, int] = {}
+        self._piece = 0
         self.graph: list[sampling.Entry] = []
         self.layouts: set[str] = set()
         self.layers: list[int | None] = []
@@ -49,13 +50,25 @@ class _Lister(Hook):
         outline = self._outline
         self.api.pr_outline(tensor, c.byref(outline))
         if not outline.op:
+            self._piece += self.api.pr_op(tensor) not in NO_WORK  # an empty node, which frees its inputs
             return False
+        if tensor in self._places:  # the next ubatch's graph is built where the last one was
+            self._piece += 1
+            self._places.clear()
         if self._with_layouts and (node := self.identify(tensor)):
             self.layouts.add(node.layout)
         self.layers.append(self.follow_layer(tensor))
         self._places[tensor], op = len(self.graph), outline.op.decode()
         entry = sampling.Entry(
-            *(self.call, self.asked, op, outline.type.decode(), outline.kind, _group(op, outline)),
+            *(
+                self.call,
+                self._piece,
+                self.asked,
+                op,
+                outline.type.decode(),
+                outline.kind,
+                _group(op, outline),
+            ),
             backend_of(outline.buffer.decode()),
             outline.largest,
             self._places.get(outline.memory),
@@ -149,7 +162,7 @@ class Auditor:
         return judge
 
     def _narrowed(self, lister: _Lister, suspects: Found) -> Found:
-        """Each wrong stretch as the nodes that are wrong by themselves, or else as its shortest wrong part."""
+        """Of each wrong stretch, the nodes that are wrong alone, or else its shortest wrong part."""
         singles = {range(at, at + 1) for span, _ in suspects for at in span}
         alone = _wrong(self._judged(lister, list(singles)).readings)
         fused = {span: found for span, found in suspects if not any(one.start in span for one, _ in alone)}

@@ -12,7 +12,7 @@ from pplreg.core.trace import Array
 from pplreg.engine.child.library import Library, TensorFacts
 from pplreg.engine.protocol import backend_of
 
-_NO_WORK = frozenset({b"NONE", b"VIEW", b"RESHAPE", b"PERMUTE", b"TRANSPOSE"})
+NO_WORK = frozenset({b"NONE", b"VIEW", b"RESHAPE", b"PERMUTE", b"TRANSPOSE"})
 _ATTENTION = ("SOFT_MAX", "FLASH_ATTN_EXT")
 PLAIN_TYPES = {b"f32": np.float32, b"f16": np.float16, b"i32": np.int32, b"i64": np.int64, b"i8": np.int8}
 # Scheduler copies are named "CUDA0#name#0", views "name (view)", and unnamed nodes by their index.
@@ -57,7 +57,7 @@ class Hook:
 
     def identify(self, tensor: int) -> Node | None:
         """Describe the next node, or return None for one that computes nothing. Call it once per node."""
-        if self.api.pr_op(tensor) in _NO_WORK:
+        if self.api.pr_op(tensor) in NO_WORK:
             return None
         facts = self.facts(tensor)
         if 0 in facts.shape:
@@ -85,7 +85,7 @@ class Hook:
             backend=backend_of(facts.buffer.decode()),
             layout=f"{op} {len(sources)} {bytes(facts.parameters).rstrip(bytes(1)).hex()}",
             reads_previous=previous in facts.sources
-            or any(s.op in _NO_WORK and s.sources[0] == previous for s in sources),
+            or any(s.op in NO_WORK and s.sources[0] == previous for s in sources),
         )
 
     def read(self, tensor: int) -> Array:
