@@ -201,5 +201,6 @@ def test_backend_names():
         "CUDA_Host",
         "Vulkan0",
         "CPU_REPACK",
+        "Meta()",
     ]
-    assert list(map(backend_of, names)) == ["metal"] * 3 + ["cuda"] * 2 + ["cpu", "vulkan", "cpu"]
+    assert list(map(backend_of, names)) == ["metal"] * 3 + ["cuda"] * 2 + ["cpu", "vulkan", "cpu", "meta"]

@@ -110,7 +110,7 @@ def test_an_op_that_is_laid_out_otherwise_is_listed_and_never_blamed(cli, tiny, 
     monkeypatch.setattr(Worker, "audit", without_softmax)
     Path("suite.toml").write_text(
         f'[[case]]\nid = "plain"\nmodel = "{tiny}"\nflash_attn = "off"\n'
-        'parity = []\nctx_size = 64\nchunks = 1\nthreads = 1'
+        "parity = []\nctx_size = 64\nchunks = 1\nthreads = 1"
     )
     done = cli("check", "--suite", "suite.toml", "-f", "sample", "--engine", faulty, fault="softmax-loss")
     assert (done.code, named(done)) == (125, []) and "SOFT_MAX has no exact reference that fits" in done.out

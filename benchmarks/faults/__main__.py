@@ -13,6 +13,7 @@ from benchmarks.faults import (
     hunts,
     known_bugs,
     later_bugs,
+    on_cuda,
     peers,
     real_bugs,
     second_half,
@@ -21,20 +22,26 @@ from benchmarks.faults import (
 from benchmarks.faults.planting import Change
 
 # The second half was written after the thresholds were fixed.
-HALVES = {"first half": (first_half.CHANGES, 1.0), "second half": (second_half.CHANGES, 0.9)}
+GROUPS = {
+    "first half": (first_half.CHANGES, 1.0),
+    "second half": (second_half.CHANGES, 0.9),
+    "subtle faults": (subtle.EARLIER, 1.0),
+    "subtle faults written later": (subtle.LATER, 0.75),
+}
 REAL = {"bugs known beforehand": (known_bugs.BUGS, 1.0), "bugs found later": (later_bugs.BUGS, 0.8)}
-PLANTED = (*first_half.CHANGES, *second_half.CHANGES, *subtle.EARLIER, *erratic.CHANGES)
+PLANTED = (*(change for changes, _ in GROUPS.values() for change in changes), *erratic.CHANGES)
 BUGS = tuple(bug for bugs, _ in REAL.values() for bug in bugs)
-NAMES = [*(change.name for change in PLANTED), *(bug.name for bug in BUGS)]
+EVERYTHING: tuple[Change | Bug, ...] = (*PLANTED, *on_cuda.CHANGES, *BUGS)
+NAMES = [each.name for each in EVERYTHING]
 TOOLS = ("pplreg", *peers.NAMES)
 PLAIN_RULES = (0.01, 0.02)
 LOCATE_TARGET = 0.9
-PARTS = ("gate", "bugs", "variance", "locate", "locate-beside")
+PARTS = ("gate", "gate-elsewhere", "bugs", "variance", "locate", "locate-beside")
 
 
 @cache
 def built(*options: str) -> Path:
-    return engines.build(engines.planted_source((*PLANTED, *BUGS)), options)
+    return engines.build(engines.planted_source(EVERYTHING), options)
 
 
 def _outcome(change: Change, score: gate.Score) -> str:
@@ -45,13 +52,18 @@ def _outcome(change: Change, score: gate.Score) -> str:
     return "NO EFFECT" if not score.changed else "MISSED" if change.kind == "fault" else "passed"
 
 
-def report_gate(title: str, changes: Sequence[Change], target: float, fail_fast: bool) -> bool:
-    recorded, scores = gate.baselines(built()), {}
-    print(f"\n{title}\n{'change':26}{'kind':10}{'outcome':13} failing changed   x limit   max PPL")
+def report_gate(
+    title: str, changes: Sequence[Change], target: float, recorded: Path, fail_fast: bool
+) -> bool:
+    scores = {}
+    print(
+        f"\n{title}\n{'change':26}{'kind':10}{'outcome':13} failing changed  logits     ops   max PPL  named"
+    )
     for change in changes:
         stops = fail_fast and change.kind == "fault"
         score = scores[change] = gate.score(change, built(*change.cmake), recorded, stops)
-        figures = f"{len(score.failing):8}{score.changed:8}{score.margin:10.2f}{score.largest_change:10.2%}"
+        figures = f"{len(score.failing):8}{score.changed:8}{score.margin:8.2f}{score.ops_margin:8.2f}"
+        figures += f"{score.largest_change:10.2%}  {score.named or '-'}"
         print(f"{change.name:26}{change.kind:10}{_outcome(change, score):13}{figures}", flush=True)
         if score.unmeasured and not score.failing:
             print(f"  {score.unmeasured[0]}")
@@ -69,8 +81,10 @@ def report_gate(title: str, changes: Sequence[Change], target: float, fail_fast:
             f"false alarms {len(failed & set(harmless))} of {len(harmless)}, missed: "
             f"{', '.join(missed) or 'none'}"
         )
+    named = [change for change in faults if scores[change].named in change.ops]
+    print(f"the report names the right op first for {len(named)} of {len(faults)}")
     passed = all(_outcome(change, scores[change]) == "passed" for change in harmless)
-    return passed and len(rules["pplreg"] & set(faults)) >= target * len(faults)
+    return passed and len(named) >= target * len(faults)
 
 
 def report_variance(changes: Sequence[Change], engine: Path) -> bool:
@@ -117,15 +131,21 @@ def main() -> int:
     parts = arguments.part or (PARTS if arguments.backend == "cpu" else ["bugs"])
     names = arguments.only or NAMES
     chosen = [change for change in PLANTED if change.name in names]
-    for title, (changes, target) in HALVES.items():
-        if "gate" in parts and (selected := [change for change in changes if change in chosen]):
-            met.append(report_gate(title, selected, target, arguments.fail_fast))
+    for title, (changes, target) in GROUPS.items():
+        selected = [change for change in changes if change in chosen]
+        if "gate" in parts and selected:
+            met.append(report_gate(title, selected, target, gate.baselines(built()), arguments.fail_fast))
+        if "gate-elsewhere" in parts and (faults := [each for each in selected if each.kind == "fault"]):
+            recorded, title = gate.elsewhere(built()), f"{title}, with another platform's baselines"
+            met.append(report_gate(title, faults, target, recorded, fail_fast=True))
     if "bugs" in parts:
         engine = arguments.engine or (built("-DGGML_CUDA=ON") if arguments.backend == "cuda" else built())
         bench = real_bugs.Bench(engine, arguments.backend, tuple(arguments.select))
         for title, (bugs, target) in REAL.items():
             if own := [bug for bug in bugs if bug.name in names and bug.backend == bench.backend]:
                 met.append(real_bugs.report(title, own, target, bench, arguments.tool or TOOLS))
+        if bench.backend == "cuda":
+            met += [real_bugs.report_change(each, bench) for each in on_cuda.CHANGES if each.name in names]
     if "variance" in parts:
         met.append(report_variance(chosen, built()))
     for part, beside in (("locate", ()), ("locate-beside", hunts.BESIDE)):

@@ -1,13 +1,13 @@
 """Runs the gate itself on the default suite against each change. Runs are kept, so judging again is quick."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from benchmarks.faults.planting import Change, switched_on
 from pplreg.checks.plan import CHECKS
-from pplreg.commands.each_case import each_case
+from pplreg.commands.check import check
 from pplreg.commands.gate import Gate
 from pplreg.commands.options import Options
 from pplreg.commands.refresh import refresh
@@ -18,6 +18,7 @@ from pplreg.store.files import cache_dir, key_of, made_once, shipped, stamp
 
 SUITE = load_suite("default")
 GENERATED = [case.id for case in SUITE.cases if case.model.startswith("generated://")]  # the quick cases
+_OTHER_PLATFORM = "cpu-elsewhere"
 # These changes give the same bits on every run, so reruns could only double the time.
 _CHECKS = {name: check for name, check in CHECKS.items() if name != "rerun"}
 
@@ -27,7 +28,9 @@ class Score:
     failing: list[str]
     unmeasured: list[str]
     changed: int  # cases with other bits
-    margin: float  # the largest share of a limit that any measure reached
+    margin: float  # the largest share of a limit that any measure of the logits reached
+    ops_margin: float  # the same of the ops
+    named: str | None  # the first culprit
     largest_change: float  # of a case's perplexity
 
 
@@ -47,13 +50,26 @@ def baselines(engine: Path) -> Path:
     return made_once(cache_dir("faults") / f"baselines-{key}", record)
 
 
+def elsewhere(engine: Path) -> Path:
+    """The same, as a machine with no baselines of its own finds them."""
+    recorded = baselines(engine)
+
+    def move(target: Path) -> None:
+        with Workspace(Options.of(engine=engine, backend="cpu")) as workspace:
+            own = workspace.engines.tested.platform
+        shutil.copytree(recorded / own, target / _OTHER_PLATFORM)
+
+    return made_once(recorded.with_name(f"{recorded.name}-elsewhere"), move)
+
+
 @cache
 def score(change: Change, engine: Path, recorded: Path, fail_fast: bool) -> Score:
     options = Options.of(engine=engine, baselines=recorded, backend="cpu", threads=1, fail_fast=fail_fast)
     first = GENERATED if fail_fast else ()
     with switched_on(change), Workspace(options) as workspace:
-        gate = Gate(workspace, SUITE, diagnose=False, first=first, checks=_CHECKS, cached_roles=list(Role))
-        result = each_case(workspace, "check", SUITE, gate)
+        suite = replace(SUITE, built_in=False)  # or the shipped baselines would stand in
+        gate = Gate(workspace, suite, diagnose=False, first=first, checks=_CHECKS, cached_roles=list(Role))
+        result = check(workspace, suite, gate)
     ran = [case for case in result.cases if case.trace and not case.known]
     comparisons = [
         each for case in ran for each in (case.comparison, *(p.comparison for p in case.parity)) if each
@@ -63,6 +79,8 @@ def score(change: Change, engine: Path, recorded: Path, fail_fast: bool) -> Scor
         unmeasured=[f"{case.id}: {case.evidence[0]}" for case in result.cases if case.exit_code == 125],
         changed=sum(not case.comparison or bool(case.comparison.measures) for case in ran),
         margin=max((abs(m.value) / m.limit for each in comparisons for m in each.measures), default=0),
+        ops_margin=max((case.audit.times_rounding for case in ran if case.audit), default=0),
+        named=next((culprit.op for culprit in result.culprits), None),
         largest_change=max(
             (float("inf") if case.change is None else abs(case.change) for case in ran if case.baseline_ppl),
             default=0,

@@ -8,12 +8,13 @@ from pathlib import Path
 import pplreg
 from benchmarks.faults import peers
 from benchmarks.faults.gate import GENERATED, SUITE
-from benchmarks.faults.planting import Bug, switched_on
-from pplreg.commands.each_case import each_case
+from benchmarks.faults.planting import Bug, Change, switched_on
+from pplreg.commands.check import check
 from pplreg.commands.gate import Gate
 from pplreg.commands.options import Options
 from pplreg.commands.workspace import Workspace
 from pplreg.core.result import Result
+from pplreg.report import figures
 from pplreg.store.files import shipped
 
 
@@ -27,7 +28,7 @@ class Bench:
     backend: str
     select: tuple[str, ...]
 
-    def _check(self) -> Result:
+    def check(self) -> Result:
         """It stops at the first failure, and the quick cases go first."""
         options = Options.of(
             engine=self.engine,
@@ -38,11 +39,11 @@ class Bench:
         )
         with Workspace(options) as workspace:
             gate = Gate(workspace, SUITE, diagnose=False, first=GENERATED)
-            return each_case(workspace, "check", SUITE, gate)
+            return check(workspace, SUITE, gate)
 
     @cached_property
     def unchanged(self) -> Result:
-        if not (result := self._check()):
+        if not (result := self.check()):
             raise SystemExit(f"the unchanged build fails: {[c.id for c in result.cases if c.exit_code]}")
         return result
 
@@ -54,10 +55,11 @@ class Bench:
         """The outcome, and what shows that the bug fires."""
         before = _bits(self.unchanged)
         with switched_on(bug):
-            result = self._check()
+            result = self.check()
             witnessed = self._witness(bug) if bug.witness and result.exit_code != 1 else None
         if failed := next((case for case in result.cases if case.exit_code == 1), None):
-            return "caught", f"{failed.id} is {failed.verdict}"
+            named = f", and names {result.culprits[0].op}" if result.culprits else ""
+            return "caught", f"{failed.id} is {failed.verdict}{named}"
         if changed := [name for name, bits in _bits(result).items() if bits != before[name]]:
             return "MISSED", f"{len(changed)} cases have other bits, such as {changed[0]}"
         if witnessed and witnessed != self._witness(bug):
@@ -88,3 +90,14 @@ def report(title: str, bugs: Sequence[Bug], target: float, bench: Bench, tools: 
         caught = {tool: count + (outcomes[tool] == "caught") for tool, count in caught.items()}
     print(", ".join(f"{tool} caught {count} of {len(bugs)}" for tool, count in caught.items()))
     return "pplreg" not in tools or caught["pplreg"] >= target * len(bugs)
+
+
+def report_change(change: Change, bench: Bench) -> bool:
+    """For a change that is planted where the shipped baselines must serve."""
+    with switched_on(change):
+        result = bench.check()
+    named = [culprit.op for culprit in result.culprits]
+    print(f"{change.name:30}{change.kind:10}{figures.tally(result)} {' '.join(named)}", flush=True)
+    if change.kind == "fault":
+        return bool(set(named) & set(change.ops))
+    return bool(result) and any(case.verdict == "equivalent" for case in result.cases)

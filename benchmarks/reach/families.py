@@ -183,6 +183,16 @@ FAMILIES = (
         {"?hidden": 64, "parity": ["cpu", "flash-attn"]},
     ),
     Family(
+        "tiles",
+        "A head size that tensor cores do not take, so that attention runs as on older GPUs",
+        {
+            "size": _values("?head_size", [40, 72], "head"),
+            "group": {f"group{n}": {"?heads": 4, "?kv_heads": 4 // n} for n in (1, 4)},
+            "step": _steps("step1 ramp whole"),
+        },
+        {"?hidden": 64, "parity": ["cpu", "flash-attn"]},
+    ),
+    Family(
         "attention",
         "An option of attention",
         {

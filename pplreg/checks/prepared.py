@@ -26,6 +26,12 @@ def whole_machine_job(engine: Engine, model: Model, case: Case) -> Job:
     return Job(model.path, settings, engine.backend, env, model.adapter, engine.named_devices)
 
 
+def work_of(model: Model, settings: Settings, chunks: int) -> int:
+    """A measure of a run's time on the CPU."""
+    calls = len(script(settings, 1)) * len(settings.batches(chunks))
+    return model.facts.parameters * (chunks * settings.ctx_size + _TOKENS_PER_CALL * calls)
+
+
 @dataclass(frozen=True)
 class PreparedCase:
     case: Case
@@ -77,9 +83,7 @@ class PreparedCase:
         return max(1, min(round(self.work(settings) / _WORK_FOR_A_THREAD), cores // 2))
 
     def work(self, settings: Settings) -> int:
-        """A measure of a run's time on the CPU."""
-        calls = len(script(settings, 1)) * len(settings.batches(len(self.tokens)))
-        return self.model.facts.parameters * (self.tokens.ids.size + _TOKENS_PER_CALL * calls)
+        return work_of(self.model, settings, len(self.tokens))
 
     def request(self, settings: Settings | None = None, backend: str | None = None) -> RunRequest:
         """The case's own run, or the same text under other settings or on another backend."""

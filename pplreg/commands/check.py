@@ -35,8 +35,8 @@ def _search_one_case(workspace: Workspace, suite: Suite, result: Result) -> None
             result.notes.append(": ".join([f"a short search of {record.id} named no op", *found.notes[-1:]]))
 
 
-def check(workspace: Workspace, suite: Suite) -> Result:
-    result = each_case(workspace, "check", suite, Gate(workspace, suite))
+def check(workspace: Workspace, suite: Suite, gate: Gate | None = None) -> Result:
+    result = each_case(workspace, "check", suite, gate or Gate(workspace, suite))
     if failed := [case.id for case in result.cases if case.exit_code == 1]:
         failures.remember(suite.name, workspace.engines.tested_name, failed)
         for case in result.cases:  # a suspect build must not become the baseline

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field, replace
 
 from pplreg.checks import lookup
 from pplreg.checks.plan import CHECKS, Check, examine
+from pplreg.checks.prepared import work_of
 from pplreg.checks.trial import Lookup, Trial
 from pplreg.checks.twins import twin_of
+from pplreg.commands.preparation import DEFAULT_CHUNKS
 from pplreg.commands.verdicts import interrupted
 from pplreg.commands.workspace import Workspace
 from pplreg.core.case import Case
@@ -56,7 +58,7 @@ class Gate:
         with suppress(PplregError, OSError):  # `each_case` meets the same error, and reports it
             if (engine := self.workspace.engines.tested).may_use_gpu:
                 wanted = min(options.jobs or _MOST_JOBS, fast_cores(), len(options.cases(self.suite)))
-                engine.start_early(on_cpu=False, count=min(wanted, MOST_ON_A_GPU - 1))
+                engine.start_early(on_cpu=False, count=min(wanted, MOST_ON_A_GPU["plain"] + 1))
                 engine.start_early(on_cpu=True, count=wanted // _CORES_FOR_A_TWIN)
 
     def _jobs(self, cases: Sequence[Case]) -> int:
@@ -73,11 +75,12 @@ class Gate:
         return min(asked or _MOST_JOBS, room)
 
     def _work(self, case: Case) -> float:
+        """Without its tokens, as tokenizing can overlap other cases' runs."""
         try:
-            prepared = self.workspace.prepare(case)
+            model = self.workspace.prepare.model(case)
         except (PplregError, OSError):
             return 0
-        return prepared.work(case.settings)
+        return work_of(model, case.settings, case.settings.chunks or DEFAULT_CHUNKS)
 
     def plan(self, cases: Sequence[Case]) -> tuple[Sequence[Case], int]:
         workspace, jobs = self.workspace, self._jobs(cases)

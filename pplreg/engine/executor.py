@@ -15,7 +15,7 @@ from pplreg.core.errors import PplregError
 from pplreg.core.records import Identity
 from pplreg.core.runs import AuditRequest, Role, Run, RunFailure, RunRequest
 from pplreg.engine.engine import Engine
-from pplreg.engine.pool import EnginePool, Need
+from pplreg.engine.pool import EnginePool, Lane, Need
 from pplreg.engine.supervisor import failure_of
 from pplreg.engine.worker import Worker
 from pplreg.store import runs as cache
@@ -37,6 +37,11 @@ def _auditing_code() -> str:
     return key_of(
         *map(digest_of, [*sorted(package.glob("exact/*.py")), package / "engine/child/auditing.py"])
     )
+
+
+def _takes_turns(request: RunRequest) -> bool:
+    settings = request.job.settings
+    return (settings.stepwise or settings.ramp) and request.job.backend != "cpu" and settings.gpu_layers < 0
 
 
 def need_of(request: RunRequest, engine: Engine) -> Need:
@@ -132,13 +137,8 @@ class Executor:
         if key and (kept := cache.load(key)):
             self._note("the reference engine's figures come from the cache where they can")
             return kept
-        settings = request.job.settings
-        takes_turns = (
-            (settings.stepwise or settings.ramp) and request.job.backend != "cpu" and settings.gpu_layers < 0
-        )
-        run = self._on_pool(
-            request, lambda worker: worker.run(request, self._gpu_turn if takes_turns else None)
-        )
+        turn = self._gpu_turn if _takes_turns(request) else None
+        run = self._on_pool(request, "turns" if turn else "plain", lambda worker: worker.run(request, turn))
         if key and not run.trace.first_nonfinite():
             self._keep(partial(cache.save, key, run))
         return run
@@ -148,7 +148,7 @@ class Executor:
         key = key and key_of(key, request.sample, _auditing_code())
         if key and (kept := cache.load_audit(key)):
             return kept
-        audit = self._on_pool(request.run, lambda worker: worker.audit(request))
+        audit = self._on_pool(request.run, "audit", lambda worker: worker.audit(request))
         if key:
             self._keep(partial(cache.save_audit, key, audit))
         return audit
@@ -159,8 +159,8 @@ class Executor:
         except PplregError as error:
             self._note(f"the reference engine's runs were not kept: {str(error).rpartition(': ')[2]}")
 
-    def _on_pool(self, request: RunRequest, work: Callable[[Worker], T]) -> T:
-        need = need_of(request, self.engines(request.role))
+    def _on_pool(self, request: RunRequest, lane: Lane, work: Callable[[Worker], T]) -> T:
+        need = replace(need_of(request, self.engines(request.role)), lane=lane)
         try:
             with self._pool.lease(need) as worker:
                 return work(worker)

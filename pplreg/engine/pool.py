@@ -5,13 +5,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
 from pplreg.core.errors import PplregError
 from pplreg.engine.engine import Engine
 from pplreg.engine.worker import Variables, Worker
 
 # A GPU runs one process at a time. A few keep it busy while the others load, and more only queue.
-MOST_ON_A_GPU = 4
+# Of those that take turns, one decodes while the other loads. An audit spends most of its time on the host.
+Lane = Literal["plain", "turns", "audit"]
+MOST_ON_A_GPU: dict[Lane, int] = {"plain": 3, "turns": 2, "audit": 6}
 _SPARE_PROCESSES = 4  # beyond two for each job: those of other engines, backends and variables
 
 
@@ -33,6 +36,7 @@ class Need:
     device_bytes: int = 0
     model: object = None  # a process that has it loaded is preferred
     avoid_process: int | None = None
+    lane: Lane = "plain"
     alone: bool = False  # nothing else may be loaded meanwhile
 
 
@@ -101,14 +105,17 @@ class EnginePool:
             and self._has_memory(together)
         )
 
+    def _gpu_has_room(self, need: Need) -> bool:
+        on_gpu = [other for other in self._busy.values() if not other.on_cpu]
+        # Runs with their own variables are few. Waiting for their process is quicker than starting another.
+        if need.env and any(other.env == need.env for other in on_gpu):
+            return False
+        return sum(other.lane == need.lane for other in on_gpu) < MOST_ON_A_GPU[need.lane]
+
     def _next(self) -> int | None:
         """In turn, but those for the GPU first: they hold few cores, and cases wait for several of them."""
-        on_gpu = [need.env for need in self._busy.values() if not need.on_cpu]
-        # Runs with their own variables are few. Waiting for their process is quicker than starting another.
         eligible = (
-            ticket
-            for ticket, need in self._waiting.items()
-            if need.on_cpu or (len(on_gpu) < MOST_ON_A_GPU and not (need.env and need.env in on_gpu))
+            ticket for ticket, need in self._waiting.items() if need.on_cpu or self._gpu_has_room(need)
         )
         first = min(eligible, key=lambda ticket: self._waiting[ticket].on_cpu, default=None)
         return first if first is not None and self._fits(self._waiting[first]) else None

@@ -62,10 +62,15 @@ class Sighting:
     errors: list[tuple[Node, NodeError]] = field(default_factory=list)
 
 
+SHARED = "meta"  # the buffers of a split by tensor, whose names do not tell their devices
+
+
 @cache
 def backend_of(name: str) -> str:
     """The backend behind a registry, device or buffer name, such as MTL0_Private or CUDA_Host."""
-    name = name.lower().removeprefix("meta(").partition(",")[0].rstrip(")")  # as in Meta(CUDA0,CUDA1)
+    if name.startswith("Meta("):
+        return SHARED
+    name = name.lower()
     if not name or name.startswith(("cpu", "amx")) or name.endswith("host"):
         return "cpu"
     base = name.split("_")[0].rstrip("0123456789")

@@ -14,7 +14,7 @@ from pplreg.exact.deviation import Expectation, Gap, row_sizes
 from pplreg.exact.table import DEFINITIONS
 
 _EXPLAINED = 0.1  # no other method is tried once so small a share of the error is left
-_WELL_WITHIN = 0.3
+_TRIES = ((1, 0.3), (6, 0.6))  # in one try, two errors may cancel; so more follow over this excess
 _NEAR_TIE = 4e-6
 _UNROUNDED, _HALF_SUMS = "unrounded", "16-bit sums"
 
@@ -65,6 +65,7 @@ class _Evaluation:
         self.exact: list[Array] = []
         self._memory: dict[int, Array] = {}
         self._read: dict[int, Array] = {}  # of an order, the places that later steps read
+        self._copied: dict[int, Array] = {}  # of a scan, the states that go on to the cache
         needed = {view.step for step in steps for view in (*step.views.values(), step.written) if view}
         for at, step in enumerate(steps):
             self.calls.append(call := self._call(step))
@@ -78,6 +79,8 @@ class _Evaluation:
                 self._memory[at] = self._laid_out(call, exact)
         for at, read in self._read.items():  # a fused kernel writes no others
             self.exact[at] = np.where(read, self.exact[at], np.nan)
+        for at, copied in self._copied.items():  # a fused kernel writes them only there
+            self.exact[at] = np.where(copied.reshape(self.exact[at].shape), np.nan, self.exact[at])
 
     def _call(self, step: Step) -> Call:
         sources = list(step.call.sources)
@@ -85,6 +88,8 @@ class _Evaluation:
             values, origin = view.of(self._memory[view.step]), self.calls[view.step]
             if origin.op == "ARGSORT":
                 view.of(self._read.setdefault(view.step, np.zeros(origin.shape, bool)))[...] = True
+            if step.call.op == "CPY" and DEFINITIONS[origin.op].is_scan:
+                view.of(self._copied.setdefault(view.step, np.zeros(origin.shape, bool)))[...] = True
             if origin.type == "i32" and np.isnan(values).any():
                 raise Undecidable
             sources[place] = Operand.of(values.astype(int) if origin.type == "i32" else values, origin.type)
@@ -130,7 +135,7 @@ class Chain:
         with np.errstate(all="ignore"):
             self._plain = _Evaluation(steps)
 
-    def _carried_error(self, at: int) -> Array:
+    def _carried_error(self, at: int, tries: int) -> Array:
         """What sound rounding in the earlier steps does to this one, found by trying it."""
         random = np.random.default_rng(0)
 
@@ -141,10 +146,11 @@ class Chain:
             return np.asarray(exact + error * random.choice([-1, 1], exact.shape))
 
         try:
-            change = _Evaluation(self._steps[: at + 1], shake).exact[at] - self._plain.exact[at]
+            shaken = (_Evaluation(self._steps[: at + 1], shake).exact[at] for _ in range(tries))
+            squares = sum(np.square(each - self._plain.exact[at]) for each in shaken)
         except Undecidable:
             return np.asarray(np.inf)
-        return row_sizes(change)
+        return row_sizes(np.sqrt(squares / tries))
 
     def _explained(self, gap: Gap, at: int, chain: Sequence[int]) -> tuple[Array, Rounding | None]:
         """What is left of the error beside the known way to round that fits it best."""
@@ -192,8 +198,9 @@ class Chain:
         own = _own_error(call, exact)
         # Most chains are within their last op's rounding alone.
         deviation = judged(own) if len(chain) == 1 or not multiplies else None
-        if len(chain) > 1 and (deviation is None or deviation.excess > _WELL_WITHIN):
-            deviation = judged(np.hypot(own, self._carried_error(at)))
+        for tries, near in _TRIES if len(chain) > 1 else ():
+            if deviation is None or deviation.excess > near:
+                deviation = judged(np.hypot(own, self._carried_error(at, tries)))
         if deviation and deviation.columns and definitions[-1].is_product:
             first, last = products.Product.of(call).rows[list(deviation.columns)]
             return replace(deviation, columns=(int(first), int(last)))

@@ -49,7 +49,7 @@ class Gap:
         self._unit = np.broadcast_to(np.maximum(expectation.sound_error, 1e-36), exact.shape)
         output = output.reshape(exact.shape)
         masked = (exact < _LOWEST) & (output < _LOWEST)
-        self._judged = ~(np.isnan(exact) | masked | np.isinf(self._unit)).reshape(-1, exact.shape[-1])
+        self._judged = ~(np.isnan(exact) | masked | ~np.isfinite(self._unit)).reshape(-1, exact.shape[-1])
         self.count, self.any_masked = int(self._judged.sum()), bool(masked.any())
         self.values = self.scaled(np.where(exact == output, 0, output - exact))
         self._exact = self.scaled(exact)

@@ -18,6 +18,7 @@ _FLOATS = ("f32", "f16", "bf16", "f8_e4m3")
 _WITH_OFFSET = ("q4_0", "q4_1", "q5_0", "q5_1", "q2_K", "q4_K", "q5_K", "iq1_s", "iq1_m", "q1_0", "q2_0")
 _SMALLEST_SCALE = 2.0**-25  # a block's scale is kept in half precision
 _BLOCK = 32
+_BFLOAT_ALLOWED = 15  # GGML_PREC_BF16
 
 # The steps from zero to a block's largest value; or a float's half step, its smallest, and its largest value.
 _LEVELS = {"q8_0": 127, "q5_0": 16, "q5_1": 15, "q4_0": 8, "q4_1": 7, "iq4_nl": 7}
@@ -57,17 +58,21 @@ def half_sums(terms: Array | int) -> Array:
     return np.asarray(HALF * np.sqrt(terms / 4 + 2))
 
 
+def _in_bfloat(call: Call, type_name: str) -> bool:
+    """A model may ask for a product in bfloat16, where half precision would overflow."""
+    asked = call.op.startswith("MUL_MAT") and call.integers[0] == _BFLOAT_ALLOWED
+    return type_name == "bf16" or (asked and call.half_arithmetic)
+
+
 def relative_rounding(call: Call, type_name: str, depth: int) -> float:
     """Of a product with a matrix of that type: of its terms, and of its sum."""
     size = float(half_sums(depth if call.half_arithmetic else 0))
-    if type_name == "bf16" or (type_name == "f8_e4m3" and not call.half_arithmetic):
-        return math.hypot(size, 2 * BFLOAT)
     if call.half_arithmetic and call.op.startswith("MUL_MAT"):  # tensor cores take the weights' own type
         if type_name == "f8_e4m3":
             return 2 * EIGHT_BIT_FLOAT
         if type_name in ("mxfp4", "nvfp4") and call.backend == "cuda":
             return _FOUR_BIT_FLOAT
-    return size
+    return math.hypot(size, 2 * BFLOAT) if _in_bfloat(call, type_name) or type_name == "f8_e4m3" else size
 
 
 def activation_variance(call: Call, x: Array, type_name: str) -> Array:
@@ -109,7 +114,8 @@ def methods(call: Call, x: Array, type_name: str) -> Iterator[Method]:
     half = ("16-bit", np.float16)
     bfloat = ("bfloat16", ml_dtypes.bfloat16)
     if type_name in _FLOATS:
-        for name, narrow in (bfloat, half) if type_name in ("bf16", "f8_e4m3") else (half,):
+        coarse = _in_bfloat(call, type_name) or type_name == "f8_e4m3"
+        for name, narrow in (bfloat, half) if coarse else (half,):
             yield name, x.astype(narrow).astype(x.dtype), None
         return
     for size in dict.fromkeys(math.gcd(x.shape[-1], size) for size in (_BLOCK, 256, 128, 64, 0)):

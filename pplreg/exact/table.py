@@ -60,6 +60,10 @@ class Definition:
         return self.sound is _PRODUCT
 
     @property
+    def is_scan(self) -> bool:
+        return self.sound is _SUMS
+
+    @property
     def moves(self) -> bool:
         return self.sound is _MOVED
 

@@ -6,6 +6,7 @@ Those of the fixed corpus are many and small, so they share one file.
 import base64
 import glob
 import re
+import zlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -43,7 +44,7 @@ class BaselineFile(Record):
 
 
 class PackedBaseline(BaselineFile):
-    trace: str  # the arrays, in base64
+    trace: str  # the arrays, packed with zlib, in base64
 
 
 def size_budget(corpus: str) -> int:
@@ -63,7 +64,7 @@ def _arrays_path(path: Path, digest: str) -> Path:
 
 def _arrays_of(stored: BaselineFile, path: Path) -> bytes:
     if isinstance(stored, PackedBaseline):
-        return base64.b64decode(stored.trace)
+        return zlib.decompressobj().decompress(base64.b64decode(stored.trace), _MAX_ARRAY_BYTES)
     if path.stat().st_size > _MAX_ARRAY_BYTES:
         raise ValueError("it is over 1 GiB")
     if (data := path.read_bytes()).startswith(b"version https://git-lfs"):
@@ -123,7 +124,7 @@ class BaselineStore:
             trace = trace_codec.decode(data)
             if trace.first_nonfinite() or abs(trace.ppl / stored.ppl - 1) > 1e-5:
                 raise ValueError(f"its perplexity is {trace.ppl:.4f}, but {path.name} says {stored.ppl}")
-        except (OSError, ValueError, ZeroDivisionError) as error:
+        except (OSError, ValueError, ZeroDivisionError, zlib.error) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise PplregError(f"the baseline {arrays} is corrupt: {cause}. {_REMEDY}") from error
         return Baseline(
@@ -173,7 +174,7 @@ class BaselineStore:
                 roundings=None if baseline.roundings is None else dict(baseline.roundings),
             )
             if baseline.corpus == FIXED:
-                line = PackedBaseline(**dict(stored), trace=base64.b64encode(data).decode())
+                line = PackedBaseline(**dict(stored), trace=base64.b64encode(zlib.compress(data, 9)).decode())
                 packs.setdefault(path, {})[baseline.case] = line.model_dump_json()
             else:
                 arrays[_arrays_path(path, stored.arrays)] = data

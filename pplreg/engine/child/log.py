@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pplreg.core.errors import PplregError, Unsupported
 from pplreg.core.settings import Settings
-from pplreg.engine.protocol import backend_of
+from pplreg.engine.protocol import SHARED, backend_of
 
 _ERROR_LINE = re.compile(r"error|fail|invalid|unknown|cannot|not support|requires|must ", re.IGNORECASE)
 _NO_SUCH_PATH = re.compile(r"not support|unsupported|not compatible|incompatible|requires", re.IGNORECASE)
@@ -92,7 +92,7 @@ def confirm_load(log: str, settings: Settings, backend: str) -> tuple[int, int]:
     expected = total if settings.gpu_layers < 0 else min(settings.gpu_layers, total)
     if offloaded != expected:
         raise mismatch("gpu_layers", expected, offloaded)
-    if offloaded and backend not in _buffer_backends(log, "model"):
+    if offloaded and not {backend, SHARED} & _buffer_backends(log, "model"):
         raise mismatch("backend", backend, "all weights on the CPU")
     if settings.split_mode == "tensor" and "creating a Meta device" not in log:
         raise mismatch("split_mode", "tensor", "another split")

@@ -24,7 +24,7 @@ from pplreg.engine.child.nodes import Hook, Nudger
 from pplreg.engine.child.scoring import Scorer, Tap
 from pplreg.engine.child.watching import Watcher
 from pplreg.engine.devices import choose_gpus
-from pplreg.engine.protocol import Device, Inventory, Launch, Message, Sighting, Watch
+from pplreg.engine.protocol import SHARED, Device, Inventory, Launch, Message, Sighting, Watch
 
 _OVERLAP_LOGIT_BYTES = 1 << 30  # each further context holds another buffer of logits
 _FEEDING_THREADS = 2
@@ -167,7 +167,11 @@ class Session:
 
     def census(self) -> tuple[dict[str, list[str]], bool]:
         """The ops that ran, where the context was opened to count them, and whether weights are repacked."""
-        return self.library.census(), log.repacked(self._contexts[0].model.log)
+        ops, model = self.library.census(), self._contexts[0].model
+        if shared := ops.pop(SHARED, None):
+            backend = model.gpus[0].backend
+            ops[backend] = sorted({*ops.get(backend, ()), *shared})
+        return ops, log.repacked(model.log)
 
     def exchange_logits(self, tokens: Array, path: Path, saving: bool) -> tuple[Usage, Array]:
         """Score the tokens, and either save their logits or measure the divergence from saved ones."""
