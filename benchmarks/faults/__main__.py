@@ -19,7 +19,7 @@ from benchmarks.faults import (
     second_half,
     subtle,
 )
-from benchmarks.faults.planting import Change
+from benchmarks.faults.planting import Bug, Change
 
 # The second half was written after the thresholds were fixed.
 GROUPS = {
