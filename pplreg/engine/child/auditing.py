@@ -38,7 +38,7 @@ class _Lister(Hook):
         super().__init__(library)
         self._calls, self._with_layouts, self._outline = calls, with_layouts, Outline()
         self._places: dict[int | None, int] = {}
-        self._piece = 0
+        self._piece, self._device = 0, b""
         self.graph: list[sampling.Entry] = []
         self.layouts: set[str] = set()
         self.layers: list[int | None] = []
@@ -55,6 +55,8 @@ class _Lister(Hook):
         if tensor in self._places:  # the next ubatch's graph is built where the last one was
             self._piece += 1
             self._places.clear()
+        device = outline.buffer.partition(b"_")[0]
+        self._piece, self._device = self._piece + (device != self._device), device
         if self._with_layouts and (node := self.identify(tensor)):
             self.layouts.add(node.layout)
         self.layers.append(self.follow_layer(tensor))
@@ -105,7 +107,7 @@ class _Judge(Hook):
         entry = self._graph[at]
         if at == span.start:
             self._steps, self._nodes = [], []
-            self.api.pr_synchronize(self._auditor.context.handle)
+        self.api.pr_synchronize(self._auditor.context.handle)
         node = self.identify(tensor)
         if node is None or node.op != entry.op or len(self._steps) != at - span.start:
             raise Unreadable
@@ -122,7 +124,8 @@ class _Judge(Hook):
         at, span = self._members.get((self.call, self.asked), (None, range(0)))
         if not span or at != span[-1] or len(self._steps) != len(span):
             return
-        with suppress(Unreadable, Undecidable):
+        # Another engine may give an op's operands other shapes. The op is then listed as not judged.
+        with suppress(Unreadable, Undecidable, IndexError, ValueError):
             self._judge(span)
         self._steps = []
 
