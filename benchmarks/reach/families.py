@@ -183,8 +183,8 @@ FAMILIES = (
         {"?hidden": 64, "parity": ["cpu", "flash-attn"]},
     ),
     Family(
-        "tiles",
-        "A head size that tensor cores do not take, so that attention runs as on older GPUs",
+        "odd-head",
+        "A head size that fills no whole tile of the tensor cores",
         {
             "size": _values("?head_size", [40, 72], "head"),
             "group": {f"group{n}": {"?heads": 4, "?kv_heads": 4 // n} for n in (1, 4)},

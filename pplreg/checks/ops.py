@@ -28,7 +28,8 @@ def check(trial: Trial) -> list[Finding]:
     baseline = trial.lookup.baseline
     if trial.calibrate:
         return [beside_baseline(trial)]
-    if baseline is None and trial.suite_size == 1:  # whoever names one model asks whether it is sound
+    # Whoever names one model asks whether it is sound.
+    if baseline is None and trial.suite_size == 1 and trial.diagnose:
         return [audit(trial, trial.prepared.request(), THOROUGH)]
     unchanged = baseline and baseline.trace.digests == trial.run.trace.digests
     return [NotApplicable() if unchanged else beside_baseline(trial)]

@@ -12,7 +12,7 @@ from pplreg.checks.prepared import work_of
 from pplreg.checks.trial import Lookup, Trial
 from pplreg.checks.twins import twin_of
 from pplreg.commands.preparation import DEFAULT_CHUNKS
-from pplreg.commands.verdicts import interrupted
+from pplreg.commands.verdicts import interrupted, known_scope
 from pplreg.commands.workspace import Workspace
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError
@@ -101,9 +101,9 @@ class Gate:
         prepared = workspace.prepare(case)
         cpu_twin = self.large_cpu_twins or prepared.model.facts.small
         plain = Trial(prepared, self._executor, workspace.models, len(self.suite.cases), cpu_twin=cpu_twin)
-        trial = replace(
-            plain, calibrate=self.calibrate or workspace.options.calibrate, diagnose=self.diagnose
-        )
+        # Only those who name a known failure want to hear more of it.
+        diagnose = self.diagnose and bool(workspace.options.select or not known_scope(workspace, case))
+        trial = replace(plain, calibrate=self.calibrate or workspace.options.calibrate, diagnose=diagnose)
         if self.find_baseline or not (against := workspace.engines.against):
             return replace(trial, find_baseline=self.find_baseline or self._stored)
         try:

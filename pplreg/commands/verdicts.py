@@ -25,10 +25,15 @@ def plain_record(name: str, *findings: Finding) -> CaseResult:
     return case_record(name, found, decide(found, Policy()), Policy())
 
 
-def _policy(workspace: Workspace, command: Command, case: Case) -> Policy:
-    options, engine = workspace.options, workspace.engines.tested
+def known_scope(workspace: Workspace, case: Case) -> Literal["case", "cpu-twin"] | None:
+    """What the case's declared failure covers here."""
+    engine = workspace.engines.tested
     own, on_cpu = (case.is_known_to_fail(engine.platform_of(b), engine.info) for b in (engine.backend, "cpu"))
-    known: Literal["case", "cpu-twin"] | None = "case" if own else "cpu-twin" if on_cpu else None
+    return "case" if own else "cpu-twin" if on_cpu else None
+
+
+def _policy(workspace: Workspace, command: Command, case: Case) -> Policy:
+    options, known = workspace.options, known_scope(workspace, case)
     return Policy(options.strict, options.exact, command == "refresh", known, not options.against)
 
 

@@ -20,7 +20,7 @@ class Entry:
     """A node that computes. Others are known by their place in the list of these."""
 
     call: int  # of the engine
-    piece: int  # of a graph, within which a node's output is kept for its readers
+    piece: int  # of one graph on one device, within which a node's output is kept for its readers
     asked: int  # its place among all the nodes of that call
     op: str
     type: str
@@ -60,11 +60,7 @@ def _may_go_on(graph: Sequence[Entry], start: int, at: int) -> bool:
     """Whether the node `at` can join a stretch. Only plain values that the stretch made can be followed."""
     before, entry = graph[at - 1], graph[at]
     followed = before.type in ("f32", "i32") and before.memory is not None and before.memory >= start
-    return followed and (before.call, before.piece, before.backend) == (
-        entry.call,
-        entry.piece,
-        entry.backend,
-    )
+    return followed and (before.call, before.piece) == (entry.call, entry.piece)
 
 
 def _light_runs(graph: Sequence[Entry]) -> Iterator[range]:
