@@ -33,7 +33,7 @@ def _shortened(request: RunRequest) -> RunRequest:
 def _request(request: RunRequest, sample: Sample) -> AuditRequest:
     request = replace(request, batches=request.batches[:1], census=False, nudge=None)
     work = request.model.parameters * len(request.batches[0]) * request.job.settings.ctx_size
-    if request.job.backend == "cpu" and work > _DEAR and not (sample is THOROUGH and request.model.small):
+    if request.job.backend == "cpu" and work > _DEAR and not (sample.effort > 1 and request.model.small):
         request = _shortened(request)
     return AuditRequest(request, sample, stored_tensors(request.job.model))
 

@@ -14,6 +14,7 @@ class Sample:
 
     each_kind: int
     effort: int  # multiplies the rows, heads and experts that are taken of one node
+    ops: tuple[str, ...] = ()  # if any are named, only stretches that hold one of them
 
     @property
     def only_lists(self) -> bool:

@@ -12,7 +12,7 @@ from pplreg.exact.table import DEFINITIONS, Place
 
 # In values. Of a heavy op only a sample is widened and computed.
 _LARGEST, _LARGEST_HEAVY = 1 << 23, 1 << 27
-_MOST_VALUES = 1 << 26  # beyond the first of each kind, and for each unit of effort
+_MOST_VALUES = 1 << 25  # beyond the first of each kind, and for each unit of effort
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,8 @@ def choose(graph: Sequence[Entry], whole_calls: set[int], sample: Sample) -> lis
     """Stretches that do not overlap. Late ones come first: they have the far positions and the outliers."""
     kinds: dict[object, list[range]] = defaultdict(list)
     for kind, span in _candidates(graph, whole_calls):
-        kinds[kind].append(span)
+        if not sample.ops or any(graph[at].op in sample.ops for at in span):
+            kinds[kind].append(span)
     chosen: list[range] = []
     taken: set[int] = set()
     budget = sample.effort * _MOST_VALUES

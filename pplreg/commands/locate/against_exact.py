@@ -1,5 +1,6 @@
 """One engine alone: each op is computed again in float64, from the inputs that it had."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pplreg.checks.auditing import audit
@@ -9,14 +10,22 @@ from pplreg.commands.workspace import Workspace
 from pplreg.core.audit import QUICK, THOROUGH, Sample
 from pplreg.core.errors import PplregError
 from pplreg.core.findings import Audited, NotAudited
-from pplreg.core.result import Result
+from pplreg.core.result import Culprit, Result
 from pplreg.engine.executor import Executor
 from pplreg.judge import culprits
 
 
 class ExactSearch:
-    def __init__(self, workspace: Workspace, prepared: PreparedCase, batch: range) -> None:
+    def __init__(
+        self, workspace: Workspace, prepared: PreparedCase, batch: range, suspects: Sequence[Culprit]
+    ) -> None:
         self._workspace, self._prepared, self._batch = workspace, prepared, batch
+        self._suspects = suspects
+
+    def _of_suspects(self) -> Sample:
+        """Over all ops, a large model's audit takes half a minute."""
+        sample = THOROUGH if self._prepared.model.generated else QUICK
+        return replace(sample, ops=tuple(sorted({each.op for each in self._suspects})))
 
     def _audit(self, sample: Sample, switch: str | None = None) -> Audited | NotAudited:
         """Its processes end with it, so that a large model is never loaded twice."""
@@ -31,19 +40,20 @@ class ExactSearch:
 
     def search(self, result: Result) -> Audited | NotAudited:
         """Fills in the culprits and notes of the result."""
-        found = self._audit(THOROUGH)
+        hurried = self._suspects and not self._prepared.model.facts.small
+        found = self._audit(self._of_suspects() if hurried else THOROUGH)
         if isinstance(found, NotAudited):
             result.notes.append(f"no op was compared with exact arithmetic: {found.cause}")
             return found
-        result.culprits = culprits.of_readings(found.wrong)
+        result.culprits = self._suspects = culprits.of_readings(found.wrong)
         result.op_errors = culprits.readings_by_layer(found.audit.readings)
         result.notes.append(f"compared {found.audit.nodes} sampled nodes with exact arithmetic")
-        if found.unjudged:
+        if found.unjudged and not hurried:
             result.notes.append(f"these have no reference that fits this engine: {', '.join(found.unjudged)}")
         return found
 
     def shows_with(self, switch: str) -> bool:
-        found = self._audit(THOROUGH if self._prepared.model.generated else QUICK, switch)
+        found = self._audit(self._of_suspects(), switch)
         if isinstance(found, NotAudited):
             raise PplregError(found.cause)
         return bool(found.wrong)

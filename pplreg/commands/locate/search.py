@@ -81,7 +81,7 @@ class Search:
                 return
         if case.verdict not in _ERRATIC:
             self._workspace.progress.step("comparing ops with exact arithmetic")
-            exact = ExactSearch(self._workspace, self._prepared, probe.batch)
+            exact = ExactSearch(self._workspace, self._prepared, probe.batch, case.culprits or ())
             audited = exact.search(result)
             if result.culprits:
                 self._symptom = switches.Symptom(exact.shows_with)
