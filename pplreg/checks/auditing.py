@@ -35,6 +35,8 @@ def _request(request: RunRequest, sample: Sample) -> AuditRequest:
     work = request.model.parameters * len(request.batches[0]) * request.job.settings.ctx_size
     if request.job.backend == "cpu" and work > _DEAR and not (sample.effort > 1 and request.model.small):
         request = _shortened(request)
+    elif not request.model.small and sample.effort == 1:  # the GPU is quick, but its tensors are large
+        request = _shortened(replace(request, batches=(request.batches[0][:1],)))
     return AuditRequest(request, sample, stored_tensors(request.job.model))
 
 

@@ -237,7 +237,11 @@ def make_parser() -> argparse.ArgumentParser:
 
     locate = command("locate", "name the op behind a difference", *running, _baselines, _against, _jobs)
     locate.add_argument(
-        "--budget", "--duration", type=float, metavar="SECONDS", help="how long to search (90)"
+        "--budget",
+        "--duration",
+        type=float,
+        metavar="SECONDS",
+        help="how long to search (90; 45 on a large model)",
     )
 
     ladder = command("ladder", "compare the precisions of a model", _model, _engine, _reports)

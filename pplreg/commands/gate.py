@@ -94,7 +94,9 @@ class Gate:
         if jobs > 1 and not workspace.options.fail_fast:
             workspace.prepare.generate_side_by_side(cases, min(jobs, _MOST_GENERATING))
             order = _grouped(sorted(cases, key=self._work, reverse=True))
-        return sorted(order, key=lambda case: case.id not in self.first), jobs
+        # Cases that wait for a long twin on the CPU must not leave the GPU idle.
+        more = jobs > 1 and workspace.engines.tested.gpus and not workspace.options.jobs
+        return sorted(order, key=lambda case: case.id not in self.first), 2 * jobs if more else jobs
 
     def _trial(self, case: Case) -> Trial:
         workspace = self.workspace

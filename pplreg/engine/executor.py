@@ -22,6 +22,7 @@ from pplreg.store import runs as cache
 from pplreg.store.files import digest_of, key_of
 
 _PROCESS_BYTES, _DRIVER_BYTES = 200 << 20, 600 << 20
+_LONG_PARAMETERS = 5e7
 _SHORT_OF_MEMORY = re.compile(
     r"out of (\w+ )?memory|lack of memory|OutOf\w+Memory|to allocate|bad_alloc", re.I
 )
@@ -39,9 +40,11 @@ def _auditing_code() -> str:
     )
 
 
-def _takes_turns(request: RunRequest) -> bool:
+def _lane(request: RunRequest, engine: Engine) -> Lane:
     settings = request.job.settings
-    return (settings.stepwise or settings.ramp) and request.job.backend != "cpu" and settings.gpu_layers < 0
+    if request.job.backend == "cpu":
+        return "long" if engine.gpus and request.model.parameters > _LONG_PARAMETERS else "plain"
+    return "turns" if (settings.stepwise or settings.ramp) and settings.gpu_layers < 0 else "plain"
 
 
 def need_of(request: RunRequest, engine: Engine) -> Need:
@@ -137,8 +140,9 @@ class Executor:
         if key and (kept := cache.load(key)):
             self._note("the reference engine's figures come from the cache where they can")
             return kept
-        turn = self._gpu_turn if _takes_turns(request) else None
-        run = self._on_pool(request, "turns" if turn else "plain", lambda worker: worker.run(request, turn))
+        lane = _lane(request, self.engines(request.role))
+        turn = self._gpu_turn if lane == "turns" else None
+        run = self._on_pool(request, lane, lambda worker: worker.run(request, turn))
         if key and not run.trace.first_nonfinite():
             self._keep(partial(cache.save, key, run))
         return run

@@ -13,8 +13,9 @@ from pplreg.engine.worker import Variables, Worker
 
 # A GPU runs one process at a time. A few keep it busy while the others load, and more only queue.
 # Of those that take turns, one decodes while the other loads. An audit spends most of its time on the host.
-Lane = Literal["plain", "turns", "audit"]
+Lane = Literal["plain", "turns", "audit", "long"]
 MOST_ON_A_GPU: dict[Lane, int] = {"plain": 3, "turns": 2, "audit": 6}
+_LONG_SHARE = 0.7  # of the cores, for long runs on the CPU beside a GPU; the rest keep the GPU busy
 _SPARE_PROCESSES = 4  # beyond two for each job: those of other engines, backends and variables
 
 
@@ -105,7 +106,10 @@ class EnginePool:
             and self._has_memory(together)
         )
 
-    def _gpu_has_room(self, need: Need) -> bool:
+    def _lane_has_room(self, need: Need) -> bool:
+        if need.on_cpu:
+            long = [other.cores for other in self._busy.values() if other.lane == need.lane == "long"]
+            return not long or sum(long) + need.cores <= _LONG_SHARE * self.capacity.cores
         on_gpu = [other for other in self._busy.values() if not other.on_cpu]
         # Runs with their own variables are few. Waiting for their process is quicker than starting another.
         if need.env and any(other.env == need.env for other in on_gpu):
@@ -114,9 +118,7 @@ class EnginePool:
 
     def _next(self) -> int | None:
         """In turn, but those for the GPU first: they hold few cores, and cases wait for several of them."""
-        eligible = (
-            ticket for ticket, need in self._waiting.items() if need.on_cpu or self._gpu_has_room(need)
-        )
+        eligible = (ticket for ticket, need in self._waiting.items() if self._lane_has_room(need))
         first = min(eligible, key=lambda ticket: self._waiting[ticket].on_cpu, default=None)
         return first if first is not None and self._fits(self._waiting[first]) else None
 

@@ -1,7 +1,8 @@
 """Judges ops that ran with no stop between them, and so may have been fused, by what they leave behind."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -14,7 +15,7 @@ from pplreg.exact.deviation import Expectation, Gap, row_sizes
 from pplreg.exact.table import DEFINITIONS
 
 _EXPLAINED = 0.1  # no other method is tried once so small a share of the error is left
-_TRIES = ((1, 0.3), (6, 0.6))  # in one try, two errors may cancel; so more follow over this excess
+_WELL_WITHIN, _NEAR = 0.3, 0.6
 _NEAR_TIE = 4e-6
 _UNROUNDED, _HALF_SUMS = "unrounded", "16-bit sums"
 
@@ -129,55 +130,47 @@ def _own_error(call: Call, exact: Array) -> Array:
     return np.asarray(DEFINITIONS[call.op].sound.error(call, exact) + rounding.storing(exact, call.type))
 
 
+def _explained(gap: Gap, call: Call) -> tuple[Array, Rounding | None]:
+    """What is left of a product's error beside the known way to round that fits it best."""
+    best, method, usual, whole = gap.values, _UNROUNDED, 0.0, gap.size(gap.values)
+    for name, error in products.method_errors(call):
+        change = gap.scaled(error)
+        usual = usual or gap.size(change)
+        if gap.size(rest := gap.values - change) < gap.size(best):
+            best, method = rest, name
+        if gap.size(best) < _EXPLAINED * max(whole, usual / 4):
+            break
+    if not usual or usual > 1e3:
+        return best, None
+    left = gap.size(best)
+    if left < _EXPLAINED * usual / 4 and whole < usual / 4:
+        method = _UNROUNDED
+    if call.half_arithmetic and left < gap.size(gap.scaled(products.half_sums_error(call))):
+        method, left = (_HALF_SUMS if left > whole / 2 > usual / 8 else method), 0
+    return best, Rounding(whole / usual, left / usual, method, gap.freedom)
+
+
 class Chain:
     def __init__(self, steps: Sequence[Step]) -> None:
         self._steps = steps
         with np.errstate(all="ignore"):
             self._plain = _Evaluation(steps)
 
-    def _carried_error(self, at: int, tries: int) -> Array:
-        """What sound rounding in the earlier steps does to this one, found by trying it."""
+    def _carried_error(self, at: int, steps: Collection[int]) -> Array:
+        """What sound rounding in those steps does to this one, found by trying it."""
         random = np.random.default_rng(0)
 
         def shake(step: int, call: Call, exact: Array) -> Array:
-            if step == at or call.type == "i32" or DEFINITIONS[call.op].moves:
+            if step not in steps:
                 return exact
             error = np.nan_to_num(_own_error(call, exact), posinf=0)
             return np.asarray(exact + error * random.choice([-1, 1], exact.shape))
 
         try:
-            shaken = (_Evaluation(self._steps[: at + 1], shake).exact[at] for _ in range(tries))
-            squares = sum(np.square(each - self._plain.exact[at]) for each in shaken)
+            change = _Evaluation(self._steps[: at + 1], shake).exact[at] - self._plain.exact[at]
         except Undecidable:
             return np.asarray(np.inf)
-        return row_sizes(np.sqrt(squares / tries))
-
-    def _explained(self, gap: Gap, at: int, chain: Sequence[int]) -> tuple[Array, Rounding | None]:
-        """What is left of the error beside the known way to round that fits it best."""
-        calls = self._plain.calls
-        multiplying = [step for step in chain if DEFINITIONS[calls[step].op].is_product]
-        best, method, usual, whole = gap.values, _UNROUNDED, 0.0, gap.size(gap.values)
-        for errors in zip(*(products.method_errors(calls[step]) for step in multiplying), strict=False):
-            added = {step: error for step, (_, error) in zip(multiplying, errors, strict=True)}
-            if at in added:
-                change = added[at]
-            else:
-                altered = _Evaluation(self._steps[: at + 1], _adding(added))
-                change = altered.exact[at] - self._plain.exact[at]
-            change = gap.scaled(change)
-            usual = usual or gap.size(change)
-            if gap.size(rest := gap.values - change) < gap.size(best):
-                best, method = rest, errors[0][0]
-            if gap.size(best) < _EXPLAINED * max(whole, usual / 4):
-                break
-        if chain != multiplying or not usual or usual > 1e3:
-            return best, None
-        left, call = gap.size(best), calls[at]
-        if left < _EXPLAINED * usual / 4 and whole < usual / 4:
-            method = _UNROUNDED
-        if call.half_arithmetic and left < gap.size(gap.scaled(products.half_sums_error(call))):
-            method, left = (_HALF_SUMS if left > whole / 2 > usual / 8 else method), 0
-        return best, Rounding(whole / usual, left / usual, method, gap.freedom)
+        return row_sizes(change)
 
     def _deviation(self, at: int, output: Operand) -> Deviation | None:
         calls, exact, chain = self._plain.calls, self._plain.exact[at], ancestors(self._steps, at)
@@ -192,15 +185,19 @@ class Chain:
             gap = Gap(Expectation(exact, sound_error, sound_gain, freedom), observed)
             if not gap.count:
                 return Deviation(0, 0, 0, "size") if gap.any_masked else None
-            unexplained, found = self._explained(gap, at, chain) if multiplies else (None, None)
+            unexplained, found = _explained(gap, call) if multiplies and len(chain) == 1 else (None, None)
             return replace(gap.deviation(unexplained), rounding=found)
 
         own = _own_error(call, exact)
         # Most chains are within their last op's rounding alone.
         deviation = judged(own) if len(chain) == 1 or not multiplies else None
-        for tries, near in _TRIES if len(chain) > 1 else ():
-            if deviation is None or deviation.excess > near:
-                deviation = judged(np.hypot(own, self._carried_error(at, tries)))
+        rough = [s for s in chain[:-1] if calls[s].type != "i32" and not DEFINITIONS[calls[s].op].moves]
+        if len(chain) > 1 and (deviation is None or deviation.excess > _WELL_WITHIN):
+            deviation = judged(np.hypot(own, self._carried_error(at, rough)))
+        if (
+            len(rough) > 1 and deviation and deviation.excess > _NEAR
+        ):  # tried together, two may have cancelled
+            deviation = judged(reduce(np.hypot, (self._carried_error(at, [step]) for step in rough), own))
         if deviation and deviation.columns and definitions[-1].is_product:
             first, last = products.Product.of(call).rows[list(deviation.columns)]
             return replace(deviation, columns=(int(first), int(last)))
@@ -210,7 +207,3 @@ class Chain:
         """Of one step's output. None where no value of it is defined."""
         with np.errstate(all="ignore"):
             return self._deviation(at, output)
-
-
-def _adding(errors: Mapping[int, Array]) -> Alter:
-    return lambda step, _, exact: exact + errors[step] if step in errors else exact

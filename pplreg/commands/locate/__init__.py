@@ -18,6 +18,7 @@ from pplreg.inputs.suite import Suite
 from pplreg.store import failures
 
 DEFAULT_BUDGET = 90.0
+_LARGE_MODEL_BUDGET = 45.0  # its steps are long, and the last one is always finished
 
 
 class _Scan(Gate):
@@ -75,5 +76,6 @@ def locate(workspace: Workspace, suite: Suite, seconds: float | None = None) -> 
     case = next(each for each in workspace.options.cases(suite) if each.id == searchable[0])
     result.culprits = []
     findings, used = scan.examined[case.id]
-    record = _look_inside(workspace, case, findings, result, Budget(seconds or DEFAULT_BUDGET, used))
+    usual = DEFAULT_BUDGET if workspace.prepare.model(case).facts.small else _LARGE_MODEL_BUDGET
+    record = _look_inside(workspace, case, findings, result, Budget(seconds or usual, used))
     return result.model_copy(update={"cases": [record], "planned": [case.id]})

@@ -21,11 +21,11 @@ class ExactSearch:
     ) -> None:
         self._workspace, self._prepared, self._batch = workspace, prepared, batch
         self._suspects = suspects
+        self._shown_by = QUICK if suspects and not prepared.model.generated else THOROUGH
 
     def _of_suspects(self) -> Sample:
         """Over all ops, a large model's audit takes half a minute."""
-        sample = THOROUGH if self._prepared.model.generated else QUICK
-        return replace(sample, ops=tuple(sorted({each.op for each in self._suspects})))
+        return replace(self._shown_by, ops=tuple(sorted({each.op for each in self._suspects})))
 
     def _audit(self, sample: Sample, switch: str | None = None) -> Audited | NotAudited:
         """Its processes end with it, so that a large model is never loaded twice."""
