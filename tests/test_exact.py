@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -12,7 +13,7 @@ from pplreg.core.audit import QUICK
 from pplreg.core.runs import AuditRequest
 from pplreg.exact import products
 from pplreg.exact.call import Call, Operand
-from pplreg.exact.chain import Chain, Step
+from pplreg.exact.chain import Chain, Step, View
 from pplreg.exact.table import DEFINITIONS
 from pplreg.inputs.identity import stored_tensors
 from pplreg.inputs.suite import single_case
@@ -37,6 +38,12 @@ MODELS = {
     "rwkv6": SEVERAL,
     "rwkv7": SEVERAL,
     "qrwkv6": {},
+    "phi2": {
+        **SEVERAL,
+        "cache_op": "restore",
+        "ubatch_size": 3,
+        "flash_attn": "off",
+    },  # graphs with no output
 }
 random = np.random.default_rng(0)
 
@@ -157,3 +164,25 @@ def test_a_large_matrix_is_sampled_at_its_edges_and_at_every_place_of_a_tile():
     weights = Operand("q4_0", (1, 1, 150_000, 4096), np.empty(0))
     rows = products.sampled_rows(Call("MUL_MAT", (weights,), b"", (1, 1, 64, 150_000)))
     assert rows.size < 400 and {0, 149_999} <= set(rows) and len(set(rows[16:-16] % 128)) == 128
+
+
+def test_a_scan_that_is_fused_with_its_copy_may_write_its_state_to_the_cache_alone():
+    inputs, state = random.normal(size=(5, 1, 2, 2, 4)) / 2, random.normal(size=(1, 2, 4, 4))
+    scan = call("GATED_DELTA_NET", [*inputs, state], (1, 1, 6, 8), {0: 1})
+    copy = Step(call("CPY", [None], (1, 1, 1, 32)), {0: View(0, 16, (1, 1, 1, 32), (32, 32, 32, 1))})
+    exact = DEFINITIONS[scan.op].reference(scan)
+    unwritten = np.where(np.arange(6)[:, None] < 2, exact, 0)
+    fused = Chain([Step(scan, {}), copy])
+    assert fused.deviation(0, Operand.of(unwritten)).excess < 1 < deviation(scan, unwritten).excess
+    assert [fused.deviation(1, Operand.of(x[2:].ravel())).excess < 1 for x in (exact, unwritten)] == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize(("parameters", "sound"), [({0: 15}, True), ({}, False)])
+def test_a_gpu_may_multiply_in_bfloat16_where_the_model_asks_for_it(parameters, sound):
+    weights, x = random.normal(size=(2, 64, 32))
+    product = replace(call("MUL_MAT", [weights, x], (1, 1, 64, 64), parameters), backend="cuda")
+    weights, x = (values.astype(ml_dtypes.bfloat16).astype(float) for values in (weights, x))
+    assert (deviation(product, (x @ weights.T).astype(ml_dtypes.bfloat16).astype(float)).excess < 1) == sound

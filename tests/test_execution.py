@@ -158,3 +158,18 @@ def test_gpu_runs_with_their_own_variables_share_one_process(engine, env, expect
     pool, need = EnginePool(Capacity(4, 4, 100, 100)), Need(engine, False, 1, env)
     with pool.lease(need):
         assert waits(pool, need) == expected
+
+
+@pytest.mark.parametrize(
+    ("on_cpu", "busy", "lane", "expected"),
+    [
+        (True, "long", "long", True),
+        (True, "long", "plain", False),
+        (False, "turns", "turns", True),
+        (False, "turns", "plain", False),
+    ],
+)
+def test_a_full_lane_leaves_room_for_the_others(engine, on_cpu, busy, lane, expected):
+    pool, need = EnginePool(Capacity(4, 4, 100, 100)), Need(engine, on_cpu, 1, lane=busy)
+    with pool.lease(need), pool.lease(need):
+        assert waits(pool, Need(engine, on_cpu, 1, lane=lane)) == expected

@@ -77,6 +77,14 @@ def test_another_version_is_only_rounding_away(cli, suite, foreign):
     assert (done.code, set(done.verdicts.values())) == (0, {"equivalent"})
 
 
+def test_going_from_blas_to_8_bit_activations_is_told_and_does_not_fail(cli, foreign):
+    if not any(foreign.glob("lib/libggml-blas*")):
+        pytest.skip("needs a build with BLAS")
+    done = cli("check", "generated://tiny", "--quantize", "Q8_0", *LARGE_BATCH, "--against", foreign)
+    assert (done.code, done.case()["verdict"]) == (0, "equivalent")
+    assert "it takes 8-bit activations in blocks of 32, and took unrounded activations" in done.out
+
+
 def test_real_offload_agrees_with_the_cpu_and_a_fallback_is_flagged(cli, vulkan):
     done = cli("refresh", *vulkan)
     full, partial = (done.case(name)["provenance"]["run"] for name in ("full", "partial"))

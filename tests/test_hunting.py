@@ -73,7 +73,7 @@ def test_a_harmless_early_change_does_not_take_the_blame(hunt):
     done = hunt("locate", "rounding,scale", case=None)
     (culprit,) = done.json["culprits"]
     assert (done.code, culprit["op"], culprit["layer"], culprit["backend"]) == (1, "SWIGLU", 1, "cpu")
-    assert "scaling by 1.0200" in done.out and "only by rounding: ROPE" in done.out
+    assert "scaling by 1.0200" in done.out and "ROPE" in {e["op"] for e in done.json["op_errors"]}
 
 
 def test_locate_works_token_by_token(hunt):
@@ -99,11 +99,14 @@ def test_the_node_behind_a_nan_or_a_death(hunt, fault, verdict):
     assert [(culprit["op"], culprit["layer"]) for culprit in done.json["culprits"]] == [("SWIGLU", 1)]
 
 
-@pytest.mark.parametrize("fault", ["fused-bias", "fused-jitter"])
-def test_a_fault_that_watching_hides_is_narrowed_down(hunt, fault):
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("fused-bias", "only when they run together"), ("fused-jitter", "vanishes when every node is watched")],
+)
+def test_a_fault_that_watching_hides_is_narrowed_down(hunt, fault, words):
     done = hunt("locate", fault)
     assert [culprit["op"] for culprit in done.json["culprits"]] == ["RMS_NORM", "MUL"]
-    assert "vanishes when every node is watched" in done.out
+    assert words in done.out
     assert "the fault goes away with GGML_CPU_DISABLE_FUSION=1\n" in done.out
 
 

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from conftest import snapshot
+from conftest import edit_suite, snapshot
 
 from pplreg.inputs.suite import load_suite
 from pplreg.store.files import shipped
@@ -118,3 +118,9 @@ def test_the_terminal_counts_many_passing_cases_and_tells_a_known_failure_in_a_l
     assert done.code == 0 and len(done.verdicts) > 20 and len(lines) < 15
     assert "zoo-known-shift-yarn: known failure: a shift scales" in done.out and "newer than" not in done.out
     assert "disagrees with plain decoding" in cli("check", "-k", "zoo-known-shift-yarn").out
+
+
+@pytest.mark.parametrize(("needed", "verdict"), [("llama", "equivalent"), ("not-yet-written", "skipped")])
+def test_a_case_can_ask_for_an_engine_of_some_age(cli, grown, needed, verdict):
+    edit_suite("optional = true", f'optional = true\nneeds_architecture = "{needed}"')
+    assert cli("check", *grown, "-k", "whole").verdicts["newer-qwen3"] == verdict

@@ -11,12 +11,16 @@ import pytest
 
 from pplreg.commands.options import Options
 from pplreg.core.backends import GPU_BACKENDS
-from pplreg.core.errors import PplregError
+from pplreg.core.errors import PplregError, Unsupported
+from pplreg.core.settings import Settings
 from pplreg.engine.build import building, discovery
 from pplreg.engine.build.contents import Contents
+from pplreg.engine.child import log
 from pplreg.engine.devices import choose_gpus
 from pplreg.engine.engine import Engine
-from pplreg.engine.protocol import Device
+from pplreg.engine.machine import platform_name
+from pplreg.engine.protocol import Device, Inventory
+from pplreg.inputs.suite import load_suite
 
 NAMES = ("ggml-base", "ggml-cpu", "ggml", "llama")
 
@@ -149,3 +153,25 @@ def test_nox_builds_the_backend_that_the_advice_names():
     with closing(Engine(discovery.bundled(), "sycl", 60)) as engine, pytest.raises(PplregError) as refusal:
         _ = engine.backend
     assert f"with {added['sycl'].pop()} (`nox -s perplexity -- --backend sycl` does)" in str(refusal.value)
+
+
+def test_a_lone_gpu_stands_in_for_two_under_its_own_name(monkeypatch):
+    real, emulated = (Device(0, "CUDA0", f"A Card{end}", "cuda", is_gpu=True) for end in ("", " (dev p0/v0)"))
+    assert {platform_name(Inventory((), ()), gpu) for gpu in (real, emulated)} == {"cuda-a-card"}
+    with closing(Engine(discovery.bundled(), "auto", 60)) as engine:
+        engine.gpus = [real]
+        assert engine.emulation == ()  # this engine does not read the variable
+        monkeypatch.setattr(Contents, "holds", lambda *_: True)
+        assert engine.emulation == (("GGML_CUDA_DEVICES", "2"),)
+        engine.gpus = [real, real]
+        assert engine.emulation == ()
+
+
+def test_a_split_is_confirmed_and_one_that_the_engine_lacks_is_no_error():
+    loaded, split = "offloaded 3/3 layers to GPU\n{} model buffer size = 1 MiB", Settings(split_mode="tensor")
+    assert log.confirm_load("creating a Meta device\n" + loaded.format("Meta()"), split, "cuda") == (3, 3)
+    with pytest.raises(PplregError, match="split_mode did not take effect"):
+        log.confirm_load(loaded.format("CUDA0"), split, "cuda")
+    refusal = log.load_refusal("error loading model: device CUDA0 does not support split buffers", Path("m"))
+    assert isinstance(refusal, Unsupported)
+    assert all(case.optional for case in load_suite("full").cases if case.requires == "multi-gpu")

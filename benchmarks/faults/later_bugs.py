@@ -224,6 +224,10 @@ BUGS = (
         pull_request=14822,
         description="Flash attention aborts on a quantised cache with gaps between its sequences.",
         ops=("FLASH_ATTN_EXT",),
+        witness={
+            **{"model": "generated://llama", "quantize": "F16", "flash_attn": "on", "chunks": 2},
+            **{"ctx_size": 512, "ubatch_size": 128, "cache_type_k": "q8_0", "cache_type_v": "q8_0"},
+        },
         edits=(
             Edit(
                 f"{CUDA}/convert.cu",

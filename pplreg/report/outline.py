@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pplreg.core.result import CaseResult, Result, Verdict
 from pplreg.report import figures
 
+_MOST_CULPRITS = 4
+
 
 def worst_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
     """Failures, then what could not be measured, then passes; each by verdict, in the suite's order."""
@@ -57,10 +59,16 @@ def story(case: CaseResult) -> list[str]:
 
 
 def culprit_lines(result: Result) -> list[str]:
-    return lines(
+    """One fault shows in every weight type that it touches, so the list can be long."""
+    told = [
         f"{place}. {figures.culprit_title(culprit)}\n   {figures.culprit_details(culprit)}"
-        for place, culprit in enumerate(result.culprits, 1)
+        for place, culprit in enumerate(result.culprits[:_MOST_CULPRITS], 1)
+    ]
+    rest = (
+        f"{each.op}({each.weight_type})" if each.weight_type else each.op
+        for each in result.culprits[_MOST_CULPRITS:]
     )
+    return lines([*told, *([f"also wrong: {others}"] if (others := ", ".join(rest)) else [])])
 
 
 def rung_lines(result: Result) -> list[str]:

@@ -180,9 +180,8 @@ def show(result: Result, console: Console) -> None:
     elif not scored and result.platform:
         _case_table(console, result)
     _evidence(console, result)
-    for place, culprit in enumerate(result.culprits, 1):
-        line(console, f"{place}. {figures.culprit_title(culprit)}", "bold")
-        line(console, f"   {figures.culprit_details(culprit)}")
+    for text in outline.culprit_lines(result):
+        line(console, text, "bold" if text[0].isdigit() else None)
     for note in outline.notes(result):
         line(console, f"note: {note}")
     if result.command not in ("score", "ladder") or result.exit_code:
