@@ -15,7 +15,8 @@ from pplreg.exact.deviation import Expectation, Gap, row_sizes
 from pplreg.exact.table import DEFINITIONS
 
 _EXPLAINED = 0.1  # no other method is tried once so small a share of the error is left
-_WELL_WITHIN, _NEAR = 0.3, 0.6
+_WELL_WITHIN, _NEAR = 0.3, 0.6  # of the excess
+_TRIES = 6
 _NEAR_TIE = 4e-6
 _UNROUNDED, _HALF_SUMS = "unrounded", "16-bit sums"
 
@@ -156,7 +157,7 @@ class Chain:
         with np.errstate(all="ignore"):
             self._plain = _Evaluation(steps)
 
-    def _carried_error(self, at: int, steps: Collection[int]) -> Array:
+    def _carried_error(self, at: int, steps: Collection[int], tries: int = 1) -> Array:
         """What sound rounding in those steps does to this one, found by trying it."""
         random = np.random.default_rng(0)
 
@@ -167,10 +168,11 @@ class Chain:
             return np.asarray(exact + error * random.choice([-1, 1], exact.shape))
 
         try:
-            change = _Evaluation(self._steps[: at + 1], shake).exact[at] - self._plain.exact[at]
+            shaken = (_Evaluation(self._steps[: at + 1], shake).exact[at] for _ in range(tries))
+            squares = sum(np.square(each - self._plain.exact[at]) for each in shaken)
         except Undecidable:
             return np.asarray(np.inf)
-        return row_sizes(change)
+        return row_sizes(np.sqrt(squares / tries))
 
     def _deviation(self, at: int, output: Operand) -> Deviation | None:
         calls, exact, chain = self._plain.calls, self._plain.exact[at], ancestors(self._steps, at)
@@ -194,10 +196,9 @@ class Chain:
         rough = [s for s in chain[:-1] if calls[s].type != "i32" and not DEFINITIONS[calls[s].op].moves]
         if len(chain) > 1 and (deviation is None or deviation.excess > _WELL_WITHIN):
             deviation = judged(np.hypot(own, self._carried_error(at, rough)))
-        if (
-            len(rough) > 1 and deviation and deviation.excess > _NEAR
-        ):  # tried together, two may have cancelled
-            deviation = judged(reduce(np.hypot, (self._carried_error(at, [step]) for step in rough), own))
+        if rough and deviation and deviation.excess > _NEAR:  # in a single try, errors may have cancelled
+            carried = (self._carried_error(at, [step], _TRIES) for step in rough)
+            deviation = judged(reduce(np.hypot, carried, own))
         if deviation and deviation.columns and definitions[-1].is_product:
             first, last = products.Product.of(call).rows[list(deviation.columns)]
             return replace(deviation, columns=(int(first), int(last)))
