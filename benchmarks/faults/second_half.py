@@ -75,7 +75,7 @@ _FAULTS = (
         kind="fault",
         area="activation",
         description="GELU's table is built with two digits swapped: 0.047415 in place of 0.044715.",
-        ops=("GELU",),
+        ops=("GELU", "GEGLU"),
         edits=(
             Edit(
                 GRAPH,

@@ -19,7 +19,7 @@ EARLIER = (
         kind="fault",
         area="matmul",
         description="The Q8_0 quantizer of activations truncates 8 of its 32 lanes, where it should round.",
-        ops=("MUL_MAT", "MUL_MAT_ID"),
+        ops=("MUL_MAT", "MUL_MAT_ID", "SET_ROWS"),  # a Q8_0 cache is written by the same quantizer
         edits=(
             Edit(
                 f"{CPU}/arch/x86/quants.c",
