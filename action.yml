@@ -14,6 +14,9 @@ inputs:
   args:
     description: More arguments for `pplreg check`, split at white space. Quotes have no meaning.
     default: ""
+  untested:
+    description: What to do when kernel code changed and none of it ran, which is warn or fail.
+    default: warn
   against:
     description: The branch, tag or full commit hash to compare with, if not the base of the change.
     default: ""
@@ -176,6 +179,7 @@ runs:
         MORE_CMAKE_ARGS: ${{ inputs.cmake-args }}
         SUITE: ${{ inputs.suite }}
         ARGUMENTS: ${{ inputs.args }}
+        UNTESTED: ${{ inputs.untested }}
       run: |
         name=$(tr '[:lower:]' '[:upper:]' <<< "$BACKEND")
         case $name in
@@ -186,6 +190,8 @@ runs:
         export CMAKE_ARGS="$enable $CMAKE_ARGS $MORE_CMAKE_ARGS"
 
         read -rd '' -a options <<< "$ARGUMENTS" || true
+        # A fork's pull request may change a backend that this job does not build.
+        if [[ " ${options[*]} " != *" --require-coverage "* && $UNTESTED != fail ]]; then options+=(--allow-untested); fi
         if [[ $SUITE ]]; then options+=(--suite "$SUITE"); fi
         if [[ $BASELINES ]]; then options+=(--baselines "$BASELINES"); else options+=(--against "$BASE"); fi
         reports=$(mktemp -d "$RUNNER_TEMP/pplreg-reports.XXXXXX")

@@ -141,6 +141,18 @@ def locate(session: nox.Session) -> None:
 
 
 @nox.session
+def explore(session: nox.Session) -> None:
+    """Search for a failing case: `pplreg explore`."""
+    run_pplreg(session, "explore")
+
+
+@nox.session
+def speed(session: nox.Session) -> None:
+    """Time two builds: `pplreg speed`."""
+    run_pplreg(session, "speed")
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """pplreg's own tests. `-- -m real_models` runs those that download models."""
     install(session, "test")

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from pplreg.api import (
         cases,
         check,
+        explore,
         frame,
         ladder,
         load,
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
         refresh,
         render,
         score,
+        speed,
         variance,
     )
     from pplreg.core.result import Result, Verdict
@@ -29,6 +31,7 @@ __all__ = [
     "Verdict",
     "cases",
     "check",
+    "explore",
     "frame",
     "ladder",
     "load",
@@ -37,6 +40,7 @@ __all__ = [
     "refresh",
     "render",
     "score",
+    "speed",
     "variance",
 ]
 

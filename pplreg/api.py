@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pplreg.commands import check as checking
+from pplreg.commands import explore as exploring
 from pplreg.commands import ladder as laddering
 from pplreg.commands import locate as locating
 from pplreg.commands import refresh as refreshing
 from pplreg.commands import score as scoring
+from pplreg.commands import speed as timing
 from pplreg.commands import variance as hunting
 from pplreg.commands.merge import merge
 from pplreg.commands.options import Options, flag_words
@@ -89,6 +91,27 @@ def locate(suite: Name | None = None, *, budget: float | None = None, **options:
     workspace, chosen = _prepare(suite, options)
     with workspace:
         return locating.locate(workspace, chosen, budget)
+
+
+def explore(
+    *, duration: float | None = None, seed: int | None = None, output: Name | None = None, **options: Any
+) -> Result:
+    """Search generated cases for one that fails, in `exploration` and `cases`."""
+    with Workspace(Options.of(**options)) as workspace:
+        return exploring.explore(workspace, duration, seed, Path(output).expanduser() if output else None)
+
+
+def speed(
+    model: Name | None = None,
+    *,
+    duration: float | None = None,
+    max_slowdown: float | None = None,
+    **options: Any,
+) -> Result:
+    """Time the engine beside the one that `against` names, in `speeds`."""
+    workspace, chosen = _prepare(None, {"model": model, **options})
+    with workspace:
+        return timing.speed(workspace, chosen if model else None, duration, max_slowdown)
 
 
 def ladder(model: Name, types: Sequence[str] | None = None, **options: Any) -> Result:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pplreg.core.result import Result
 
 _VALUES = ("engine", "headers", "against", "baselines", "backend", "device", "jobs")
-_SWITCHES = ("build", "strict", "exact")
+_SWITCHES = ("build", "strict", "exact", "allow-untested", "require-coverage")
 _NOTE = "pplreg note"
 
 
@@ -40,7 +40,8 @@ class SuiteFile(pytest.File):
         return (CaseTest.from_parent(self, name=case.id) for case in cases)
 
     def _check(self) -> "Result":
-        options = {name: self.config.getoption(f"pplreg_{name}") for name in (*_VALUES, *_SWITCHES)}
+        names = (name.replace("-", "_") for name in (*_VALUES, *_SWITCHES))
+        options = {name: self.config.getoption(f"pplreg_{name}") for name in names}
         if options["baselines"] is None:
             options["baselines"] = self.config.rootpath / "baselines"
         chosen = [item.name for item in self.session.items if item.path == self.path]
@@ -65,7 +66,7 @@ class CaseTest(pytest.Item):
         assert isinstance(self.parent, SuiteFile)
         result = self.parent.result
         case = next(case for case in result.cases if case.id == self.name)
-        self.user_properties += [(_NOTE, text) for text in result.notes]
+        self.user_properties += [(_NOTE, text) for text in (*outline.answer(result), *result.notes)]
         self.user_properties += [(_NOTE, f"{case.id}: {text}") for text in case.warnings]
         story = "\n".join(
             [f"{case.id}: {figures.status(case)}", *outline.story(case), *outline.lines(case.log)]

@@ -8,6 +8,7 @@ from collections import namedtuple
 from dataclasses import dataclass
 from pathlib import Path
 
+import checkouts
 import pytest
 from hypothesis import settings
 
@@ -22,7 +23,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 Executed = namedtuple("Executed", "request process started ended")
-FAULTY_KERNELS = Path(__file__).with_name("faulty_kernels.c")
 SUITE = """
 [defaults]
 model = "generated://tiny"
@@ -134,9 +134,18 @@ def faulty(tmp_path_factory):
     flags = ["-shared", "-fPIC", "-w", f"-I{root}/include", "-Wl,-rpath,$ORIGIN", "-ldl"]
     real = root / "lib/libggml-base.so.1"
     subprocess.run(
-        [*native.compiler(), FAULTY_KERNELS, real, *flags, "-o", root / "lib/libggml-base.so"], check=True
+        [*native.compiler(), checkouts.FAULTY_KERNELS, real, *flags, "-o", root / "lib/libggml-base.so"],
+        check=True,
     )
     return root
+
+
+@pytest.fixture
+def checkout(cli, faulty):
+    """The commit of ./checkout."""
+    if not shutil.which("cmake"):
+        pytest.skip("building an engine needs CMake")
+    return checkouts.create(faulty)
 
 
 @pytest.fixture(scope="session")

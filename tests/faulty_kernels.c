@@ -28,8 +28,13 @@ static float uniform(void) {
     return value / 4294967296.0f;
 }
 
+static int contexts;
+
+static bool tiled(void) { return !getenv("GGML_CPU_TILED_MM") || atoi(getenv("GGML_CPU_TILED_MM")); }
+
 void ggml_compute_forward_rope(const void *params, struct ggml_tensor *node) {
     ((void (*)(const void *, struct ggml_tensor *))kernel(__func__))(params, node);
+    if (on("slow") && node->ne[2] == 1) usleep(2000);
     if (on("rounding")) scale(node, 0, ggml_nelements(node), 1 + 0x1p-23f);
     if (on("many-rows") && node->ne[2] > 64) scale(node, 0, ggml_nelements(node), 1.2f);
     int thread = ((int *)params)[0], threads = ((int *)params)[1];
@@ -48,12 +53,14 @@ void ggml_compute_forward_glu(const void *params, struct ggml_tensor *node) {
     if (!strstr(node->name, "-1") || node->ne[1] < 8) return;
     calls++;
     if (on("scale")) scale(node, 0, size, 1.02f);
+    if (on("odd-rows") && width % 2) scale(node, 0, size, 1.5f);
     if (on("noisy")) {  // the same on every run, but wildly sensitive to its input
         for (int64_t i = 0; i < size; i++) scale(node, i, i + 1, ((int *)node->data)[i] & 1 ? 1.5f : 0.5f);
     }
     if (on("race")) scale(node, 3 * width + 16, 3 * width + 32, 1.1f + uniform());
     if (on("rare") && calls == 2) scale(node, 0, width, 1.1f + uniform());
     if (on("first-pass") && calls == 1) scale(node, 0, width, 1.1f);
+    if (on("later-context") && contexts > 1 && tiled()) scale(node, 0, width, 1.1f + uniform());
     if (on("per-process")) scale(node, 0, width, 1.1f + getpid() % 1000 / 1000.0f);
     if (on("leak")) {
         float first = *(float *)node->data;
@@ -96,7 +103,15 @@ int32_t llama_tokenize(const struct llama_vocab *vocab, const char *text, int32_
     return ((__typeof__(llama_tokenize) *)api(__func__))(vocab, text, length, tokens, capacity, add_special, parse_special);
 }
 
+// No op can be audited, so the logits alone must judge.
+void ggml_backend_tensor_get(const struct ggml_tensor *tensor, void *data, size_t offset, size_t size) {
+    if (on("unreadable") && strchr(tensor->name, '-')) abort();
+    void *real = dlsym(dlopen("libggml-base.so.1", RTLD_NOW | RTLD_NOLOAD), __func__);
+    ((__typeof__(ggml_backend_tensor_get) *)real)(tensor, data, offset, size);
+}
+
 struct llama_context *llama_init_from_model(struct llama_model *model, struct llama_context_params params) {
+    contexts += !params.cb_eval;  // so that watching hides the fault of a later one
     if (on("no-context") && params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED) return NULL;
     return ((__typeof__(llama_init_from_model) *)api(__func__))(model, params);
 }

@@ -33,7 +33,7 @@ def test_a_fault_is_explained_and_its_next_command_finds_it(cli, suite, faulty):
 
 
 def test_a_fix_is_recognised_as_a_gain_but_still_fails(cli, suite, faulty):
-    assert cli("refresh", *suite, "--engine", faulty, "-k", "whole", fault="scale").code == 0
+    assert cli("refresh", *suite, "--engine", faulty, "-k", "whole", fault="scale,unreadable").code == 0
     done = cli("check", *suite, "-k", "whole")
     assert done.code == 1 and "moved toward the float32" in done.out
 
@@ -98,7 +98,7 @@ def test_explicit_tolerances_tighten_and_loosen(cli, suite, faulty):
     Path("suite.toml").write_text(text.replace("threads = 1", "threads = 1\ntolerance.chunk = 1e-7"))
     assert cli("check", *suite, "--engine", faulty, "-k", "whole", fault="rounding").code == 1
     Path("suite.toml").write_text(
-        text.replace("threads = 1", "threads = 1\ntolerance = { scatter = 100, total = 2 }")
+        text.replace("threads = 1", "threads = 1\ntolerance = { scatter = 100, total = 2, ops = 1e5 }")
     )
     assert cli("check", *suite, "--engine", faulty, "-k", "whole", fault="scale").code == 0
 

@@ -1,69 +1,22 @@
 """Finding, building and refusing other people's engines."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
-from conftest import FAULTY_KERNELS, snapshot
+from checkouts import build_in_tree, commit, edit, git, set_kernels, write
+from conftest import snapshot
 
 from pplreg.core.errors import PplregError
 from pplreg.core.settings import Settings
 from pplreg.engine.build import building, discovery
 from pplreg.engine.child import log
 from pplreg.engine.protocol import backend_of
-
-# A checkout that builds in a second: its one source file wraps the kernels of ready-made libraries.
-CMAKE_LISTS = """
-cmake_minimum_required(VERSION 3.14)
-project(llama.cpp C)
-add_library(ggml-base SHARED ggml/src/ggml.c)
-target_include_directories(ggml-base PRIVATE include)
-target_link_libraries(ggml-base {libraries}/libggml-base.so.1 dl)
-set_target_properties(ggml-base PROPERTIES NO_SONAME ON LIBRARY_OUTPUT_DIRECTORY bin
-                      BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
-file(GLOB ready {libraries}/*.so.1 {libraries}/libllama.so {libraries}/libggml.so {libraries}/libggml-cpu.so)
-add_custom_target(llama COMMAND cp ${{ready}} bin DEPENDS ggml-base)
-"""
-
-
-def git(*arguments):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-    return subprocess.run(
-        ["git", *identity, *arguments], check=True, capture_output=True, text=True
-    ).stdout.strip()
-
-
-def set_kernels(fault):
-    Path("checkout/ggml/src/ggml.c").write_text(f"#define FAULT {fault}\n{FAULTY_KERNELS.read_text()}")
-
-
-def commit(fault, message):
-    set_kernels(fault)
-    git("-C", "checkout", "add", "--all")
-    git("-C", "checkout", "commit", "--allow-empty", "-m", message)
-    return git("-C", "checkout", "rev-parse", "HEAD")
-
-
-@pytest.fixture
-def checkout(cli, faulty):
-    if not shutil.which("cmake"):
-        pytest.skip("building an engine needs CMake")
-    Path("checkout/ggml/src").mkdir(parents=True)
-    shutil.copytree(faulty / "include", "checkout/include")
-    Path("checkout/CMakeLists.txt").write_text(CMAKE_LISTS.format(libraries=faulty / "lib"))
-    Path("checkout/.gitignore").write_text("/build*\n")
-    git("init", "-b", "master", "checkout")
-    return commit('""', "good")
-
-
-def build_in_tree(*options):
-    subprocess.run(
-        ["cmake", "-S", "checkout", "-B", "checkout/build", *options], check=True, capture_output=True
-    )
-    subprocess.run(["cmake", "--build", "checkout/build", "-t", "llama"], check=True, capture_output=True)
 
 
 def test_a_checkout_is_built_outside_its_tree_and_judged_against_a_ref(cli, suite, checkout):
@@ -91,6 +44,44 @@ def test_an_edited_but_unbuilt_kernel_never_passes(cli, suite, checkout):
     assert cli("check", *suite, "-k", "whole", "--engine", "checkout", "--build").code == 1
     shutil.copytree("checkout/build", "checkout/build-other")
     assert "several builds" in cli("doctor", "--engine", "checkout").out
+
+
+@pytest.mark.parametrize("generator", ["Unix Makefiles", "Ninja"])
+def test_the_build_system_tells_what_is_stale(checkout, generator):
+    if generator == "Ninja" and not shutil.which("ninja"):
+        pytest.skip("there is no ninja on PATH")
+    write("ggml/src/more.c", '#include "table.tmpl"\n')
+    write("ggml/src/table.tmpl", "int table = 1;\n")
+
+    def refusal():
+        before = snapshot("checkout")
+        try:
+            building.find("checkout", None, False, print)
+        except PplregError as error:
+            return str(error)
+        finally:
+            assert snapshot("checkout") == before
+        return ""
+
+    for path in ("ggml/src/table.tmpl", "CMakeLists.txt", "ggml/src/more.c"):
+        build_in_tree("-G", generator)
+        write("ggml/src/ggml-cpu/arch/arm/quants.c", "// This build does not compile it.\n")
+        assert not refusal()
+        time.sleep(0.02)  # the clock of files is coarse
+        Path("checkout", path).touch()
+        assert f"{path} is newer" in refusal()
+
+
+def test_a_branch_is_built_on_its_base_and_a_new_file_is_noticed(cli, suite, checkout):
+    write("ggml/src/other.c", "int other;\n")
+    commit('""', "another file")
+    options = [*suite, "-k", "whole", "--engine", "checkout", "--against", "master"]
+    edit('FAULT ""', 'FAULT "rounding"')
+    done = cli("check", *options)
+    log = Path(re.search(r"the log is (.+)", done.err)[1]).read_text()
+    assert done.code == 0 and "ggml.c.o" in log and "other.c.o" not in log
+    write("ggml/src/new.c", "#error it is compiled\n")
+    assert "ggml/src/new.c:1:2: error: #error it is compiled" in cli("check", *options).out
 
 
 def test_git_bisect_skips_what_does_not_build_and_finds_the_planted_commit(suite, checkout, tmp_path):
@@ -121,7 +112,7 @@ def test_the_reference_is_cached_by_what_it_could_read(cli, suite, faulty):
     first, second = cli("check", *options, fault="none at all"), cli("check", *options, fault="none at all")
     assert first.verdicts == second.verdicts == {"whole": "identical"}
     assert "from the cache" in second.out and "from the cache" not in first.out
-    assert cli("check", *options, fault="scale").verdicts == {"whole": "regressed"}
+    assert cli("check", *options, fault="scale").verdicts == {"whole": "equivalent"}
     racing = cli("check", *options, fault="race")
     assert racing.code == 125 and "cannot serve as the reference" in racing.out
 

@@ -154,7 +154,7 @@ def test_rounded_activations_hide_neither_a_gain_nor_a_wrong_part(place, factor,
     output = (np.round(x / steps) * steps) @ weights.T
     output[place] *= factor
     found = deviation(
-        Call("MUL_MAT", (Operand.of(weights, "q8_0"), Operand.of(x)), b"", (1, 1, 64, 128)), output
+        Call("MUL_MAT", (Operand.of(weights, "q8_0"), Operand.of(x)), bytes(64), (1, 1, 64, 128)), output
     )
     assert (found.symptom if found.excess > 1 else None) == symptom
     assert symptom or (found.rounding.method, round(found.rounding.size, 1)) == ("8-bit/32", 1)

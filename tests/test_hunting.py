@@ -28,6 +28,7 @@ def test_a_clean_hunt_says_what_it_proves(hunt):
     assert (
         done.code == 0 and "0 of 60 passes differed, so the rate is under 4.9% at 95% confidence" in done.out
     )
+    assert "5 beside a second process on the device, 5 after another model" in done.out
 
 
 def test_load_and_other_threads_compare_like_with_like(cli, suite):
@@ -53,6 +54,16 @@ def test_kinds_of_variance_are_told_apart(hunt, fault, pattern):
     assert (reruns["first_chunk"], reruns["first_position"]) == (1, 35 if fault == "race" else 32)
     kept = pplreg.load(re.search(r"kept in (.+)", done.out)[1])
     assert any(outcome.trace for outcome in kept.cases[0].reruns.outcomes)
+
+
+def test_a_race_that_spares_a_first_context_is_found_with_its_switch(hunt):
+    done = hunt("variance", "later-context", "--runs", 20)
+    differing = {name for name, (_, odd) in done.case()["reruns"]["conditions"].items() if odd}
+    assert done.code == 1 and differing >= {"new-context", "after-a-model"} and "alone" not in differing
+    assert (
+        "the fault goes away with GGML_CPU_TILED_MM=0\n"
+        in hunt("locate", "later-context", "--budget", 15).out
+    )
 
 
 def test_a_hung_child_is_killed_and_the_hunt_goes_on(hunt):

@@ -5,7 +5,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import FAULTY_KERNELS, edit_baselines, edit_suite, snapshot
+from checkouts import FAULTY_KERNELS
+from conftest import edit_baselines, edit_suite, snapshot
 
 import pplreg
 from pplreg.engine import native

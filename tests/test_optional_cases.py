@@ -61,7 +61,9 @@ def test_one_file_serves_every_corpus_and_keeps_the_other_cases(cli, grown, pack
     assert set(cli("check", *grown, "-f", "other.txt", "--strict").verdicts.values()) == {"identical"}
     before = pack.read_text().splitlines()
     assert (
-        cli("refresh", "--suite", "suite.toml", "-k", "newer-qwen3", "--engine", faulty, fault="scale").code
+        cli(
+            "refresh", "--suite", "suite.toml", "-k", "newer-qwen3", "--engine", faulty, fault="rounding"
+        ).code
         == 0
     )
     after = pack.read_text().splitlines()

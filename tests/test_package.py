@@ -105,7 +105,9 @@ def test_shipped_baselines_cover_the_full_suite_within_their_budget(folder):
     store, platform = BaselineStore(shipped("baselines")), folder.parent.name
     backend = platform.partition("-")[0]
     runnable = {None, backend, "cpu" if backend == "cpu" else "gpu"}
+    runnable |= {"multi-gpu"} if backend == "cuda" else set()
     cases = [case for case in load_suite("full").cases if case.requires in runnable]
+    cases = [case for case in cases if case.settings.split_mode != "row"]  # the pinned engine has none
     packed = folder.name == FIXED
     cases = [case for case in cases if (case.corpus == FIXED) == packed]
     loaded = {case.id: store.load(platform, folder.name, case.id) for case in cases}

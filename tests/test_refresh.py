@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from conftest import snapshot
+from conftest import edit_suite, snapshot
 
 from pplreg.store.baselines import BaselineStore
 
@@ -18,6 +18,8 @@ def test_refreshing_unchanged_code_changes_no_file(cli, suite):
 
 def test_a_change_is_shown_and_replaces_the_old_files(cli, suite, faulty):
     before = snapshot("baselines")
+    assert cli("refresh", *suite, "--engine", faulty, "-k", "whole", fault="scale").code == 1
+    edit_suite("threads = 1", "threads = 1\ntolerance.ops = 1e5")
     done = cli("refresh", *suite, "--engine", faulty, "-k", "whole", fault="scale")
     assert done.code == 0 and "changed (regressed)" in done.out
     assert f"{done.case()['baseline_ppl']:.4f}" in done.out

@@ -84,6 +84,25 @@ jobs:
           arguments: --duration 1800 --load
           name: variance-${{ matrix.backend }}
 
+  explore:
+    strategy:
+      fail-fast: false
+      matrix:
+        backend: ${{ fromJSON(vars.PPLREG_BACKENDS || '["cpu"]') }}
+    runs-on: ${{ matrix.backend == 'cpu' && 'ubuntu-24.04' || fromJSON(format('["self-hosted", "{0}"]', matrix.backend)) }}
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+      - uses: ./.github/actions/measure
+        with:
+          session: explore
+          backend: ${{ matrix.backend }}
+          arguments: --duration 1800 --seed ${{ github.run_number }} --output reports/findings
+          name: explore-${{ matrix.backend }}
+
   real-models:
     runs-on: ubuntu-24.04
     timeout-minutes: 60

@@ -74,6 +74,7 @@ def _candidate(number: int, family: Family, choice: Choice) -> Candidate:
     )
     head = {
         "id": "-".join(filter(None, ("zoo", family.name, *labels.values()))),
+        "family": family.name or "architectures",
         "purpose": family.purpose.format(about=recipe.about),
         "model": f"generated://{address}",
     }

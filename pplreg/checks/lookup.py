@@ -1,5 +1,7 @@
 """Finds a case's baseline: its platform's, another platform's, or a run of the --against engine."""
 
+import itertools
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -11,7 +13,7 @@ from pplreg.core.baseline import Baseline
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError
 from pplreg.core.findings import Fallback, Finding, Interrupted, NoBaseline, Scored
-from pplreg.core.records import NoiseFloor
+from pplreg.core.records import EngineInfo, NoiseFloor
 from pplreg.core.runs import RunFailure
 from pplreg.engine.machine import architecture
 from pplreg.store.baselines import BaselineStore
@@ -66,6 +68,18 @@ class StoredBaselines:
                 baseline = store.load(platform, prepared.corpus, prepared.case.id)
                 if baseline and _matched(baseline, prepared).baseline:
                     return baseline.floor
+        return None
+
+    def engine(self, own: str, cases: Sequence[Case]) -> EngineInfo | None:
+        """That of the first of these cases to have a baseline."""
+        for case in cases:
+            for corpus, store in itertools.product(
+                filter(None, (case.corpus, case.offline_corpus)), self._stores
+            ):
+                if baseline := store.load(
+                    own if self._strict else self._platform_for(own, corpus), corpus, case.id
+                ):
+                    return baseline.provenance.engine
         return None
 
     def recorded(self, platform: str, case: Case) -> bool:

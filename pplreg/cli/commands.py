@@ -18,8 +18,10 @@ from pplreg.report.progress import TerminalProgress
 from pplreg.store.results import load_result
 
 
-def _suite(arguments: Namespace) -> tuple[Suite, list[str]]:
-    """The suite, and the words that name it again."""
+def _suite(arguments: Namespace) -> tuple[Suite | None, list[str]]:
+    """The suite, and the words that name it again. Some commands make their own cases."""
+    if arguments.command == "explore":
+        return None, []
     if arguments.model and arguments.model_flag:
         raise UsageError("the model is named twice. Drop one of MODEL and -m.")
     model, named = arguments.model or arguments.model_flag, getattr(arguments, "suite", None)
@@ -47,6 +49,8 @@ def _suite(arguments: Namespace) -> tuple[Suite, list[str]]:
         raise UsageError(
             f"{next(iter(flags.values()))} goes with a MODEL. For a suite, set it in the suite's file."
         )
+    if arguments.command == "speed":
+        return None, []
     return load_suite("default" if named is None else named), flag_words("--suite", named) if named else []
 
 
@@ -67,8 +71,16 @@ def _score(workspace: Workspace, suite: Suite) -> Result:
     return score(workspace, suite, show)
 
 
-def _measure(arguments: Namespace, workspace: Workspace, suite: Suite) -> Result:
+def _measure(arguments: Namespace, workspace: Workspace, suite: Suite | None) -> Result:
     """Each workflow is imported only when it is asked for."""
+    if arguments.command == "speed":
+        from pplreg.commands.speed import speed
+
+        return speed(workspace, suite, arguments.duration, arguments.max_slowdown)
+    if suite is None:
+        from pplreg.commands.explore import explore
+
+        return explore(workspace, arguments.duration, arguments.seed, arguments.output)
     match arguments.command:
         case "score":
             return _score(workspace, suite)
@@ -138,7 +150,7 @@ def _deliver(result: Result, arguments: Namespace, paths: dict[str, Path]) -> in
     """A report that cannot be written spoils a pass, but never hides a failure."""
     errors = [str(error) for error in saving.save(result, paths)]
     try:
-        terminal.show(result, terminal.make_console())
+        terminal.show(result, terminal.make_console(), arguments.verbose)
         streams.command_the_runner(annotations.render(result) if arguments.annotations else "")
     except OSError as error:
         streams.silence(sys.stdout)
@@ -154,8 +166,8 @@ def run(arguments: Namespace) -> int:
     if arguments.command == "doctor":
         return _doctor(arguments)
     if arguments.command == "list":
-        suite = load_suite("default" if arguments.suite is None else arguments.suite)
-        listing.show(suite.select(arguments.select or (), arguments.shard), terminal.make_console())
+        listed = load_suite("default" if arguments.suite is None else arguments.suite)
+        listing.show(listed.select(arguments.select or (), arguments.shard), terminal.make_console())
         return 0
     if arguments.command == "init":
         from pplreg.commands.init import init

@@ -167,6 +167,7 @@ def _reports(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reports")
     for name, description in REPORTS.items():
         group.add_argument(f"--{name.replace('_', '-')}", type=Path, metavar="FILE", help=description)
+    group.add_argument("-v", "--verbose", action="store_true", help="show every case and all its evidence")
     group.add_argument(
         "--annotations", action="store_true", help="print a GitHub annotation for each failing case"
     )
@@ -202,6 +203,8 @@ def make_parser() -> argparse.ArgumentParser:
     )
     check.add_argument("--exact", action="store_true", help="demand the same bits, as for a refactoring")
     check.add_argument("--fail-fast", action="store_true", help="stop at the first failing case")
+    check.add_argument("--allow-untested", action="store_true", help="pass even if no changed kernel ran")
+    check.add_argument("--require-coverage", action="store_true", help="demand that every changed line ran")
     check.add_argument(
         "--calibrate",
         action="store_true",
@@ -242,6 +245,32 @@ def make_parser() -> argparse.ArgumentParser:
         type=float,
         metavar="SECONDS",
         help="how long to search (90; 45 on a large model)",
+    )
+
+    explore = command(
+        "explore",
+        "search generated cases for one that fails, and shrink it",
+        _engine,
+        _reports,
+        _against,
+        _jobs,
+    )
+    explore.add_argument("--duration", type=float, metavar="SECONDS", help="how long to draw cases (600)")
+    explore.add_argument(
+        "--seed", type=int, metavar="N", help="the same seed gives the same draws (a random one)"
+    )
+    explore.add_argument("--shard", type=_shard, metavar="I/N", help="take the Ith of every N draws")
+    explore.add_argument(
+        "-o", "--output", type=_folder, metavar="DIR", help="for the findings (./pplreg-findings)"
+    )
+    explore.add_argument("--fail-fast", action="store_true", help="stop at the first new finding")
+
+    speed = command(
+        "speed", "the speed of two builds, as a ratio with an interval", _model, _engine, _reports, _against
+    )
+    speed.add_argument("--duration", type=float, metavar="SECONDS", help="how long to time (60)")
+    speed.add_argument(
+        "--max-slowdown", type=float, metavar="PERCENT", help="fail if anything takes this much longer"
     )
 
     ladder = command("ladder", "compare the precisions of a model", _model, _engine, _reports)

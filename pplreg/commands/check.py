@@ -1,12 +1,16 @@
 """The gate: score each case, rerun it, and judge it against its baseline, exact arithmetic and its twins."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
+from pplreg.commands import coverage
 from pplreg.commands.each_case import each_case
 from pplreg.commands.gate import Gate
 from pplreg.commands.locate.probe import Budget
 from pplreg.commands.locate.search import Search
 from pplreg.commands.workspace import Workspace
+from pplreg.core.case import Case
+from pplreg.core.changes import Changes
 from pplreg.core.errors import PplregError
 from pplreg.core.result import CaseResult, Result
 from pplreg.inputs.suite import Suite
@@ -35,8 +39,22 @@ def _search_one_case(workspace: Workspace, suite: Suite, result: Result) -> None
             result.notes.append(": ".join([f"a short search of {record.id} named no op", *found.notes[-1:]]))
 
 
+class CoveringGate(Gate):
+    """It starts with the cases that reach the change."""
+
+    changes: Changes | None = None
+
+    def plan(self, cases: Sequence[Case]) -> tuple[Sequence[Case], int]:
+        self.changes, added = coverage.measure(self.workspace, self.suite)
+        if self.changes:
+            self.first = {name for kernel in self.changes.kernels for name in kernel.cases}
+        return super().plan([*cases, *added])
+
+
 def check(workspace: Workspace, suite: Suite, gate: Gate | None = None) -> Result:
-    result = each_case(workspace, "check", suite, gate or Gate(workspace, suite))
+    gate = gate or CoveringGate(workspace, suite)
+    result = each_case(workspace, "check", suite, gate)
+    result.changes = gate.changes if isinstance(gate, CoveringGate) else None
     if failed := [case.id for case in result.cases if case.exit_code == 1]:
         failures.remember(suite.name, workspace.engines.tested_name, failed)
         for case in result.cases:  # a suspect build must not become the baseline

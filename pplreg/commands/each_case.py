@@ -19,7 +19,7 @@ from pplreg.report import evidence
 
 class Examiner(Protocol):
     def plan(self, cases: Sequence[Case]) -> tuple[Sequence[Case], int]:
-        """The order in which to start the cases, and how many may run at once."""
+        """The order in which to start the cases and any that it adds, and how many may run at once."""
 
     def __call__(self, case: Case) -> Findings: ...
 
@@ -78,6 +78,7 @@ def each_case(workspace: Workspace, command: Command, suite: Suite, examine: Exa
     cases = options.cases(suite)
     planned = [case.id for case in suite.select(options.select)]
     result = Result(command=command, suite=suite.name, shard=options.shard, planned=planned)
+    result.suite_size = len(suite.cases) if len(planned) < len(suite.cases) else None
     try:
         result = result.model_copy(update=_start_engines(workspace))
         order, jobs = examine.plan([case for case in cases if workspace.can_run(case)])
@@ -87,6 +88,8 @@ def each_case(workspace: Workspace, command: Command, suite: Suite, examine: Exa
         return result.model_copy(
             update={"cases": [plain_record(case.id, interrupted(error)) for case in cases]}
         )
+    own = {case.id for case in cases}
+    cases += [case for case in order if case.id not in own]
     notes: dict[str, list[str]] = {}
     numbers = itertools.count(1)
 
@@ -104,7 +107,7 @@ def each_case(workspace: Workspace, command: Command, suite: Suite, examine: Exa
             note
             for finding in itertools.chain(*findings.values())
             if not (case.known and record.known and isinstance(finding, NoBaseline))  # it never gets one
-            for note in evidence.notes(finding)
+            for note in evidence.notes(finding, stored_baselines=not options.against)
         ]
         return record
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pplreg.commands.options import Options
@@ -21,12 +21,16 @@ class Engines:
 
     def _build(self, role: Role) -> discovery.Build:
         options, name = self._options, self._options.against
+        is_ref = name not in (None, discovery.BUNDLED) and not Path(str(name)).expanduser().is_dir()
         if role is Role.TESTED:
+            # The ref goes first, so that the build folder is left with the objects that a trace needs.
+            if name and is_ref and building.will_compile(self.tested_name, options.build):
+                building.find_ref(name, self.tested_name, self._say)
             return building.find(self.tested_name, options.headers, options.build, self._say)
         if role is Role.BUNDLED:
             return building.find_reference(discovery.BUNDLED, options.headers, False, self._say)
         assert name is not None
-        if name == discovery.BUNDLED or Path(name).expanduser().is_dir():
+        if not is_ref:
             return building.find_reference(name, options.headers, options.build, self._say)
         return building.find_ref(name, self.tested_name, self._say)
 
@@ -42,6 +46,12 @@ class Engines:
                     engine.start_early(on_cpu=not engine.may_use_gpu)
                     engine.start_early(on_cpu=True)
             return self._found[role]
+
+    def add_traced(self, build: discovery.Build, tracers: Sequence[Path]) -> Engine:
+        options = self._options
+        engine = Engine(build, options.backend, self.tested.timeout, options.device, tuple(tracers))
+        self._found[Role.TRACED] = engine
+        return engine
 
     @property
     def tested(self) -> Engine:

@@ -10,7 +10,7 @@ from pplreg.core.findings import Interrupted
 from pplreg.core.records import EngineInfo
 from pplreg.core.result import Result
 from pplreg.core.runs import RunFailure
-from pplreg.judge import culprits
+from pplreg.judge import changes, culprits
 from pplreg.report.shared_paths import what_failures_share
 
 
@@ -72,12 +72,37 @@ def _merge_shards(parts: list[Result]) -> Result:
         notes = [note for note in notes if note not in {what_failures_share(part.cases) for part in parts}]
         notes += filter(None, [what_failures_share(merged)])
     named = culprits.of_cases(merged) if len(parts) > 1 else first.culprits
-    return first.model_copy(update={"shard": None, "cases": merged, "notes": notes, "culprits": named})
+    update = {"shard": None, "cases": merged, "notes": notes, "culprits": named}
+    return first.model_copy(update=update | {"changes": changes.merged([part.changes for part in parts])})
+
+
+def _with_speeds(checked: Result, timed: Sequence[Result]) -> Result:
+    """One comment must speak of one pair of builds."""
+    for other in timed:
+        pairs = ((checked.engine, other.engine), (checked.against, other.against))
+        if checked.platform == other.platform and any(
+            a and b and a.libraries != b.libraries for a, b in pairs
+        ):
+            raise PplregError("these results are of different builds. Run both again, or report them apart.")
+    speeds = [
+        each.model_copy(update={"workload": f"{other.platform}/{each.workload}"})
+        if other.platform != checked.platform
+        else each
+        for other in timed
+        for each in other.speeds or ()
+    ]
+    notes = list(dict.fromkeys(note for part in (checked, *timed) for note in part.notes))
+    return checked.model_copy(update={"speeds": [*(checked.speeds or ()), *speeds], "notes": notes})
 
 
 def merge(results: Sequence[Result]) -> Result:
     """A case that no shard holds becomes an `error`, so a missing part fails."""
-    if len(results) > 1 and (lone := {r.command for r in results} & {"score", "locate", "ladder"}):
+    if timed := [result for result in results if result.command == "speed"]:
+        others = [result for result in results if result.command != "speed"]
+        return _with_speeds(merge(others), timed) if others else _with_speeds(timed[0], timed[1:])
+    if len(results) == 1 and results[0].exploration:
+        return results[0]
+    if len(results) > 1 and (lone := {r.command for r in results} & {"score", "locate", "ladder", "explore"}):
         raise PplregError(f"results of `{lone.pop()}` cannot be merged. Report each on its own.")
     by_platform: dict[str | None, list[Result]] = defaultdict(list)
     for result in results:
@@ -96,6 +121,7 @@ def merge(results: Sequence[Result]) -> Result:
         platform=", ".join(str(run.platform) for run in runs),
         cases=cases,
         culprits=culprits.of_cases(cases),
+        changes=changes.merged([run.changes for run in runs]),
         notes=[
             f"{run.platform}: {note}" for run in runs for note in (f"the engine was {run.engine}", *run.notes)
         ],

@@ -51,6 +51,8 @@ class Options(BaseModel):
     exact: bool = False
     fail_fast: bool = False
     calibrate: bool = False
+    allow_untested: bool = False
+    require_coverage: bool = False
     suite_arguments: tuple[str, ...] = ()  # how the command line named the suite
 
     @field_validator("headers", "baselines")
@@ -87,6 +89,8 @@ class Options(BaseModel):
             raise UsageError(f"there is no backend {self.backend!r}; {suggest(slug(self.backend), BACKENDS)}")
         if self.device and (self.backend == "cpu" or "none" in self.device):
             raise UsageError("--device and --backend ask for both a GPU and the CPU alone. Drop one.")
+        if self.allow_untested and self.require_coverage:
+            raise UsageError("--allow-untested and --require-coverage ask for opposite things. Drop one.")
         if self.timeout is not None and not 0 < self.timeout <= 1e6:
             raise UsageError(
                 f"--timeout is {self.timeout:g}, but must be over 0 and at most a million seconds"

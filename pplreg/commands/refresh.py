@@ -24,7 +24,9 @@ def _as_baseline(case: CaseResult) -> Baseline:
     if case.trace.first_nonfinite():
         raise PplregError(f"the trace of {case.id} is not finite. Save the result again.")
     # The folder that an engine was built in means nothing to others who read the baseline.
-    engine = case.provenance.engine.model_copy(update={"name": Path(case.provenance.engine.name).name or "."})
+    engine = case.provenance.engine.model_copy(
+        update={"name": Path(case.provenance.engine.name).name or ".", "branch": None}
+    )
     provenance = case.provenance.model_copy(update={"engine": engine})
     roundings = case.audit.roundings if case.audit else None
     return Baseline(
@@ -127,4 +129,4 @@ def accept(saved: Result, baselines: Path) -> Result:
         raise PplregError(
             "the result holds no calibration. Save it with `check --calibrate --json` or `refresh --json`."
         )
-    return _accept(saved.model_copy(update={"notes": []}), BaselineStore(baselines))
+    return _accept(saved.model_copy(update={"notes": [], "changes": None}), BaselineStore(baselines))

@@ -6,23 +6,25 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from pplreg.checks.prepared import PreparedCase
 from pplreg.checks.scoring import scored
 from pplreg.commands.each_case import each_case
 from pplreg.commands.verdicts import interrupted
 from pplreg.commands.workspace import Workspace
-from pplreg.core.case import Case
+from pplreg.core.case import FIXED, Case
 from pplreg.core.errors import PplregError, UsageError
 from pplreg.core.findings import Finding, Findings, Hunted
-from pplreg.core.result import Result
-from pplreg.core.runs import Job, Run, Usage
+from pplreg.core.result import Condition, Result
+from pplreg.core.runs import Job, Run, RunInfo, Usage
 from pplreg.core.trace import Array, Trace
 from pplreg.engine.supervisor import EngineDied
 from pplreg.engine.worker import Worker
-from pplreg.inputs.suite import Suite
+from pplreg.inputs.suite import Suite, make_case
 from pplreg.judge import reruns as judge
 from pplreg.store.files import cache_root, key_of, write_together
 
@@ -30,6 +32,23 @@ DEFAULT_RUNS = 20
 _MOST_PASSES_PER_PROCESS = 10
 _HOPELESS_DEATHS = 5  # with not one pass finished
 _LEAST_TIMEOUT, _TIMEOUT_PASSES = 5.0, 30
+# Each process takes the next of these.
+_CONDITIONS: tuple[Condition, ...] = (
+    "alone",
+    "new-context",
+    "alone",
+    "beside-a-process",
+    "alone",
+    "after-a-model",
+)
+_OTHER_MODEL = {
+    "id": "(another model)",
+    "model": "generated://tiny",
+    "corpus": FIXED,
+    "ctx_size": 64,
+    "chunks": 1,
+    "threads": 1,
+}
 # Copies memory until its standard input closes, as it does when the parent dies.
 _BUSY = (
     "import os, select; data = bytearray(1 << 25)\nwhile not select.select([0], [], [], 0)[0]: bytes(data)"
@@ -61,6 +80,25 @@ def _busy_processes(count: int) -> Iterator[None]:
             command = [sys.executable, "-I", "-c", _BUSY]
             processes.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0))
         yield
+
+
+@contextmanager
+def _decoding_beside(prepared: PreparedCase) -> Iterator[None]:
+    """Another process keeps the same device busy. What becomes of it is not judged."""
+    job = replace(prepared.job, settings=replace(prepared.job.settings, threads=1))
+
+    def decode_forever() -> None:
+        with suppress(PplregError):
+            while True:
+                worker.score(prepared.tokens.ids, prepared.batches[:1])
+
+    with closing(prepared.engine.worker_for(job)) as worker, ThreadPoolExecutor(1) as thread:
+        worker.open(job)
+        thread.submit(decode_forever)
+        try:
+            yield
+        finally:
+            worker.kill()
 
 
 def timeout_after(workspace: Workspace, healthy_seconds: float) -> float:
@@ -97,32 +135,63 @@ class _Hunter:
         )
         # Enough passes in a process, and enough processes, to tell the kinds of variance apart.
         least = 2 if self._hunt.vary_threads else 1
-        per_process = int(min(max(self._runs / 4 / len(threads), least), _MOST_PASSES_PER_PROCESS))
-        for process, count in enumerate(itertools.cycle(threads)):
+        per_process = int(min(max(self._runs / 5 / len(threads), least), _MOST_PASSES_PER_PROCESS))
+        for process, condition in enumerate(itertools.cycle(_CONDITIONS)):
             if self._done:
                 return
-            job = replace(self._prepared.job, settings=replace(self._prepared.job.settings, threads=count))
+            settings = replace(self._prepared.job.settings, threads=threads[process // 2 % len(threads)])
+            job = replace(self._prepared.job, settings=settings)
             try:
                 with closing(self._prepared.engine.worker_for(job)) as worker:
-                    self._one_process(worker, job, process, per_process)
+                    if condition == "alone":
+                        self._in_one_context(worker, job, process, per_process)
+                    else:
+                        self._under(condition, worker, job, process, max(1, per_process // 2))
             except EngineDied as death:
                 self.deaths.append(death)
 
-    def _one_process(self, worker: Worker, job: Job, process: int, passes: int) -> None:
+    def _in_one_context(self, worker: Worker, job: Job, process: int, passes: int) -> None:
         info = worker.open(job)
-        for index in range(passes):
+        for index in itertools.takewhile(lambda _: not self._done, range(passes)):
             place: judge.Place = "first" if index == 0 else "after-other" if index % 4 == 2 else "after-same"
             if place == "after-other":
                 self._score(worker, self._tokens[:, ::-1].copy())
-            trace, usage = self._score(worker, self._tokens)
-            self.first_run = self.first_run or Run(trace, info, usage)
-            trace = self._outcomes.setdefault(trace.digests, trace)  # a long hunt keeps each outcome once
-            self.passes.append(judge.Pass(trace, process, info.threads, place))
-            self._workspace.progress.tick(
-                f"{self._prepared.case.id}: pass {len(self.passes)}, outcomes {len(self._outcomes)}"
-            )
-            if self._done:
-                return
+            self._count(worker, info, process, place, "alone")
+
+    def _under(self, condition: Condition, worker: Worker, job: Job, process: int, passes: int) -> None:
+        """Each pass has a context of its own."""
+        with ExitStack() as company:
+            if condition == "beside-a-process":
+                neighbour = self._prepared if self._prepared.model.facts.small else self._other_model
+                company.enter_context(_decoding_beside(neighbour))
+            else:
+                before = self._other_model if condition == "after-a-model" else self._prepared
+                worker.open(job if before is self._prepared else replace(before.job, env=job.env))
+                worker.score(before.tokens.ids, before.batches[:1])
+            for _ in itertools.takewhile(lambda _: not self._done, range(passes)):
+                worker.timeout = self._prepared.engine.timeout
+                self._count(worker, worker.open(job), process, "first", condition)
+
+    @cached_property
+    def _other_model(self) -> PreparedCase:
+        return self._workspace.prepare(make_case(_OTHER_MODEL, "the other model"))
+
+    def _count(
+        self, worker: Worker, info: RunInfo, process: int, place: judge.Place, condition: Condition
+    ) -> None:
+        # A neighbour's load says nothing of how long a healthy pass takes.
+        beside = condition == "beside-a-process"
+        trace, usage = (
+            worker.score(self._tokens, [range(len(self._tokens))])
+            if beside
+            else self._score(worker, self._tokens)
+        )
+        self.first_run = self.first_run or Run(trace, info, usage)
+        trace = self._outcomes.setdefault(trace.digests, trace)  # a long hunt keeps each outcome once
+        self.passes.append(judge.Pass(trace, process, info.threads, place, condition))
+        self._workspace.progress.tick(
+            f"{self._prepared.case.id}: pass {len(self.passes)}, outcomes {len(self._outcomes)}"
+        )
 
     def _score(self, worker: Worker, tokens: Array) -> tuple[Trace, Usage]:
         started = time.monotonic()
@@ -137,6 +206,7 @@ def _findings(prepared: PreparedCase, hunter: _Hunter) -> list[Finding]:
     deaths, passes = hunter.deaths, hunter.passes
     hangs = sum(death.how == "hung" for death in deaths)
     reruns = judge.summarize(passes, prepared.batches[0], hangs, len(deaths) - hangs)
+    reruns.conditions = judge.by_condition(passes)
     findings = [Hunted(reruns, prepared.case.tolerance.variance), *map(interrupted, deaths[:1])]
     if hunter.first_run:
         traces = [each.trace for each in passes]

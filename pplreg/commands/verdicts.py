@@ -8,6 +8,7 @@ from pplreg.core.errors import PplregError
 from pplreg.core.findings import Finding, Findings, Interrupted, Kind
 from pplreg.core.result import CaseResult, Command
 from pplreg.engine.supervisor import failure_of
+from pplreg.inputs.models import GENERATED, short_name
 from pplreg.judge.decide import Decision, Policy, decide
 from pplreg.report.case_record import case_record
 
@@ -57,5 +58,7 @@ def judged(workspace: Workspace, command: Command, case: Case, findings: Finding
         policy,
         case.known,
         next_command=_next_command(workspace, command, case, decision),
+        family=case.family or short_name(case.model.partition("?")[0]).lower(),
+        random_weights=case.model.startswith(GENERATED) or None,
         acceptable=decision.acceptable if "calibration" in findings else None,
     )

@@ -22,7 +22,7 @@ class Workspace:
         self.options, self.progress = options, progress or Progress()
         self.notes: list[str] = []
         self.engines = Engines(options, self.progress.note)
-        self.models = ModelStore(self._quantize, self.progress.step)
+        self.models = ModelStore(self.quantize, self.progress.step)
         self.prepare = Preparer(options, self.engines, self.models, self.progress, self.note)
         self._pool: EnginePool | None = None
 
@@ -45,11 +45,10 @@ class Workspace:
         )
         return self._pool
 
-    def _quantize(self, task: Quantizing) -> None:
-        bundled, threads = self.engines.bundled, default_threads()
-        process = (
-            self._pool.lease(Need(bundled, True, threads)) if self._pool else closing(bundled.worker(True))
-        )
+    def quantize(self, task: Quantizing, threads: int | None = None) -> None:
+        bundled, threads = self.engines.bundled, threads or default_threads()
+        pool = self._pool if self._pool and not self._pool.stopped else None
+        process = pool.lease(Need(bundled, True, threads)) if pool else closing(bundled.worker(True))
         with process as worker:
             worker.quantize(task, threads)
 

@@ -57,6 +57,7 @@ class Case(BaseModel):
     imatrix: str | None = None
     lora: str | None = None
     purpose: str | None = None
+    family: Text | None = None  # reports fold the cases of one; by default it is the model's name
     corpus: str = WIKITEXT
     offline_corpus: str | None = None
     settings: Settings = Settings()

@@ -87,12 +87,14 @@ class EngineInfo(Record):
     dirty: bool | None
     libraries: str  # a hash of their content
     cpu_features: list[str]
+    branch: str | None = later()
 
     def __str__(self) -> str:
         commit = (
             self.commit and f"commit {self.commit[:10]}{', with uncommitted edits' if self.dirty else ''}"
         )
-        details = ", ".join(filter(None, (self.version, commit))) or f"libraries {self.libraries[:10]}"
+        details = ", ".join(filter(None, (self.version, self.branch and f"branch {self.branch}", commit)))
+        details = details or f"libraries {self.libraries[:10]}"
         return f"{self.name} ({details})"
 
 

@@ -12,11 +12,14 @@ from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 from pplreg.core import offload, trace_codec
 from pplreg.core.audit import KnownRounding
 from pplreg.core.case import TwinKind
+from pplreg.core.changes import Changes
+from pplreg.core.exploration import Exploration
 from pplreg.core.records import EngineInfo, Identity, NoiseFloor, Provenance, Record, later
+from pplreg.core.speed import Speed
 from pplreg.core.trace import Trace
 
 FORMAT = 1
-_JUDGING = ("check", "refresh", "variance", "locate")
+_JUDGING = ("check", "refresh", "variance", "locate", "explore")
 
 
 class Verdict(StrEnum):
@@ -99,6 +102,9 @@ class Outcome(Record):
     trace: StoredTrace | None = None  # kept for the odd ones
 
 
+Condition = Literal["alone", "new-context", "beside-a-process", "after-a-model"]
+
+
 class Reruns(Record):
     """Passes over identical input."""
 
@@ -112,6 +118,9 @@ class Reruns(Record):
     first_chunk: int | None = None  # counted from 1
     first_position: int | None = None
     scatter: float | None = None  # nats, in the pass that differed most
+    conditions: dict[Condition, tuple[int, int]] | None = (
+        later()
+    )  # of a hunt: passes, and those that differed
 
 
 class WorstToken(Record):
@@ -188,6 +197,8 @@ class CaseResult(Record):
     acceptable: bool | None = later()  # as a baseline; set where the run was calibrated
     audit: OpsAudit | None = later()
     culprits: list[Culprit] | None = later()
+    family: str | None = later()
+    random_weights: bool | None = later()
 
     def __repr_args__(self) -> list[tuple[str, object]]:
         return [("id", self.id), ("verdict", self.verdict and str(self.verdict)), ("ppl", self.ppl)]
@@ -235,7 +246,7 @@ class Rung(Record):
     top_token_agreement: float | None = None
 
 
-Command = Literal["check", "refresh", "score", "variance", "locate", "ladder"]
+Command = Literal["check", "refresh", "score", "variance", "locate", "ladder", "speed", "explore"]
 
 
 class Result(Record):
@@ -253,6 +264,10 @@ class Result(Record):
     culprits: list[Culprit] = Field(default_factory=list)
     op_errors: list[OpError] = Field(default_factory=list)
     rungs: list[Rung] = Field(default_factory=list)
+    changes: Changes | None = later()
+    speeds: list[Speed] | None = later()
+    exploration: Exploration | None = later()
+    suite_size: int | None = later()  # set where -k left some of its cases out
 
     @model_validator(mode="after")
     def _every_case_is_judged(self) -> Self:
@@ -265,20 +280,28 @@ class Result(Record):
 
     @property
     def nothing_ran(self) -> bool:
-        return all(case.verdict is Verdict.SKIPPED for case in self.cases)
+        if self.exploration:
+            return not self.exploration.judged
+        return self.command != "speed" and all(case.verdict is Verdict.SKIPPED for case in self.cases)
 
     @property
     def idle_gpus(self) -> list[str]:
         """The platforms on which every case left its matmuls or its attention to the CPU."""
         ran = [(case.provenance.platform, case.left_on_cpu) for case in self.cases if case.provenance]
+        ran = [] if self.exploration else ran  # its cases are only those that failed
         return sorted({platform for platform, _ in ran} - {platform for platform, left in ran if not left})
 
     @property
+    def untested(self) -> bool:
+        """A shard leaves that to the merged result, since another may have run the change."""
+        return bool(self.changes and self.changes.untested and not (self.shard and self.shard[1] > 1))
+
+    @property
     def exit_code(self) -> int:
-        codes = {case.exit_code for case in self.cases}
+        codes = {case.exit_code for case in self.cases} | {speed.exit_code for speed in self.speeds or ()}
         if 1 in codes:
             return 1
-        return 125 if 125 in codes or self.nothing_ran or self.idle_gpus else 0
+        return 125 if 125 in codes or self.nothing_ran or self.idle_gpus or self.untested else 0
 
     def __repr_args__(self) -> list[tuple[str, object]]:
         verdicts = Counter(str(case.verdict or "scored") for case in self.cases)

@@ -20,6 +20,7 @@ class Role(StrEnum):
     TESTED = "tested"
     AGAINST = "against"
     BUNDLED = "bundled"  # it quantizes and serves as the control, on the CPU
+    TRACED = "traced"  # the tested one, made to tell which changed code runs; its numbers are never used
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ class Run:
     usage: Usage
     process: int | None = None  # None for one that was read from the cache
     repacked: bool = False  # some weights were laid out anew for the CPU
+    signs: frozenset[str] = frozenset()  # of the code that ran, from a traced engine
 
     @property
     def tokens_per_second(self) -> float:

@@ -29,14 +29,14 @@ bool pr_layout_matches(void) {
 }
 
 // Debug lines would crowd the cause of a crash out of the end of the log.
-static void on_log(enum ggml_log_level level, const char *text, void *unused) {
+static void on_log(enum ggml_log_level level, const char *text, void *traced) {
     static _Thread_local bool skipping;
     if (level != GGML_LOG_LEVEL_CONT) skipping = level == GGML_LOG_LEVEL_DEBUG;
-    if (!skipping) fputs(text, stderr);
+    if (!skipping || (traced && strstr(text, "compiling pipeline"))) fputs(text, stderr);
 }
 
-void pr_start(const char *backend_folder) {
-    llama_log_set(on_log, NULL);
+void pr_start(const char *backend_folder, bool traced) {
+    llama_log_set(on_log, (void *)traced);
     if (ggml_backend_reg_count() == 0) ggml_backend_load_all_from_path(backend_folder);
     if (ggml_backend_reg_count() > 0) llama_backend_init();
 }

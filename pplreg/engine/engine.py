@@ -2,6 +2,7 @@
 
 import re
 import threading
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -22,10 +23,17 @@ EMULATED_DEVICES, _EMULATING = "GGML_CUDA_DEVICES", ("cuda", "rocm", "musa")
 
 
 class Engine:
-    def __init__(self, build: Build, backend: str, timeout: float, devices: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        build: Build,
+        backend: str,
+        timeout: float,
+        devices: tuple[str, ...] = (),
+        tracers: tuple[Path, ...] | None = None,
+    ) -> None:
         self.build, self.timeout, self._asked, self.named_devices = build, timeout, backend, devices
         self.contents = Contents(build)
-        self._launch = native.prepare(build)
+        self._launch = replace(native.prepare(build), tracers=tracers)
         self._lock, self._reading = threading.RLock(), threading.Lock()
         self._started: list[Worker] = []
         self._spare: list[Worker] = []  # started early, and not yet handed out
@@ -96,6 +104,7 @@ class Engine:
             version=build.version,
             commit=build.commit,
             dirty=build.dirty,
+            branch=build.branch,
             libraries=self.contents.fingerprint,
             cpu_features=list(self.inventory.cpu_features),
         )

@@ -1,4 +1,4 @@
-"""Compiles the two small C files, once for each set of headers."""
+"""Compiles the small C files, once for each set of headers."""
 
 import os
 import platform
@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from pplreg.core.errors import PplregError
@@ -30,6 +31,7 @@ _OPTIONAL_API = (
     "tensor_buft_overrides",
     "use_extra_bufts",
 )
+_TRACERS = Path(__file__).with_name("tracers.c")
 _HEADERS = ("llama.h", "ggml.h", "ggml-backend.h")
 
 
@@ -44,14 +46,20 @@ def compiler() -> list[str]:
     )
 
 
-def _compile(name: str, flags: list[str], includes: tuple[Path, ...] = (), headers: str = "") -> Path:
-    source = Path(__file__).with_name(f"{name}.c")
+def _compile(
+    name: str,
+    flags: list[str],
+    includes: tuple[Path, ...] = (),
+    headers: str = "",
+    source: Path | None = None,
+) -> Path:
+    source = source or Path(__file__).with_name(f"{name}.c")
 
     def build(target: Path) -> None:
-        command = [*compiler(), "-std=gnu11", "-shared", "-fPIC", "-w", *flags, *(f"-I{i}" for i in includes)]
+        command = [*compiler(), "-std=gnu11", "-shared", "-fPIC", "-w", *(f"-I{i}" for i in includes)]
         one_disk = {**os.environ, "TMPDIR": str(target.parent)}  # so that a full one is recognized
         done = subprocess.run(
-            [*command, source, "-o", target, "-lm"], capture_output=True, text=True, env=one_disk
+            [*command, source, *flags, "-o", target, "-lm"], capture_output=True, text=True, env=one_disk
         )
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr.strip()]
@@ -69,6 +77,26 @@ def compile_reducer(vectorized: bool = True) -> Path:
     cpu = Path("/proc/cpuinfo")
     wide = vectorized and platform.machine() == "x86_64" and cpu.exists() and " avx2" in cpu.read_text()
     return _compile("reduce", ["-O3", "-ffp-contract=off", *(["-mavx2"] if wide else [])])
+
+
+def compile_marks(count: int, scratch: Path) -> Path:
+    """The hooks of that many traced blocks."""
+    marks = " ".join(f"MARK({number})" for number in range(count))
+    (source := scratch / "marks.c").write_text(f"#define MARKS {count}\n{_TRACERS.read_text()}\n{marks}\n")
+    return _compile("marks", ["-O1"], source=source)
+
+
+def compile_vulkan_tracer() -> Path:
+    return _compile("vulkan", ["-O2", "-DVULKAN", "-ldl"], source=_TRACERS)
+
+
+def compile_cuda_tracer(homes: Sequence[Path]) -> Path:
+    includes = [home / "include" for home in homes if (home / "include").is_dir()]
+    library = next((path for home in homes for path in sorted(home.glob("lib*/libcupti.so*"))), None)
+    if not library or not any((folder / "cupti.h").is_file() for folder in includes):
+        raise PplregError("CUPTI was not found, so no launch can be seen; install it, or set CUDA_HOME")
+    flags = ["-O2", "-DCUDA", *(f"-I{folder}" for folder in includes), str(library)]
+    return _compile("cuda", [*flags, f"-Wl,-rpath,{library.parent}"], source=_TRACERS)
 
 
 def prepare(build: Build) -> Launch:

@@ -55,7 +55,19 @@ class EnginePool:
         self._waiting: dict[int, Need] = {}
         self._busy: dict[Worker, Need] = {}
         self._idle: dict[Worker, Need] = {}  # with what each last held, the longest idle first
+        self._retired: set[Worker] = set()
         self._stopped = False
+
+    @property
+    def stopped(self) -> bool:
+        return self._stopped
+
+    def retire(self) -> None:
+        """Every later run gets a process that was started after this."""
+        with self._changed:
+            self._retired = set(self._busy)
+            while self._idle:
+                self._idle.popitem()[0].close()
 
     @contextmanager
     def lease(self, need: Need) -> Iterator[Worker]:
@@ -75,7 +87,7 @@ class EnginePool:
         finally:
             with self._changed:
                 del self._busy[worker]
-                if self._stopped:
+                if self._stopped or worker in self._retired:
                     worker.close()
                 elif worker.alive:
                     self._idle[worker] = need

@@ -18,6 +18,7 @@ class Launch:
     bridge: Path
     reducer: Path
     features: frozenset[str]  # the optional parts of the API that the headers have
+    tracers: tuple[Path, ...] | None = None  # of a traced engine; Metal needs none, as its log tells
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Device:
 class Inventory:
     devices: tuple[Device, ...]
     cpu_features: tuple[str, ...]
+    libraries: tuple[str, ...] = ()  # those of the engine that are loaded, as ggml-base
 
 
 @dataclass(frozen=True)

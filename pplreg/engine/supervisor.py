@@ -5,8 +5,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, Literal
@@ -142,6 +142,13 @@ class Child:
             tail = os.pread(self._log.fileno(), 4096, max(0, size - 4096))
         self.close()
         return EngineDied(how, cause, tail.decode(errors="replace").strip().splitlines()[-_LOG_LINES:])
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        """Afterwards it is suspended, so that its threads do not spin while another process is timed."""
+        self._process.send_signal(signal.SIGCONT)
+        yield
+        self._process.send_signal(signal.SIGSTOP)
 
     def kill(self) -> None:
         """Safe from any thread: a call that is waiting for this child then ends."""

@@ -36,7 +36,10 @@ def _not_the_kernels(doing: str, advice: str) -> Iterator[None]:
 
 class Worker(Child):
     def __init__(self, launch: Launch, on_cpu: bool, env: Variables, timeout: float) -> None:
-        super().__init__(launch, {**dict(env), **(HIDE_GPUS if on_cpu else {})}, timeout)
+        cupti = next((path for path in launch.tracers or () if path.name.startswith("cuda")), None)
+        injected = {"CUDA_INJECTION64_PATH": str(cupti)} if cupti else {}
+        super().__init__(launch, {**dict(env), **(HIDE_GPUS if on_cpu else injected)}, timeout)
+        self._traced = launch.tracers is not None
         self.on_cpu, self.env = on_cpu, env
 
     def tokenize(self, model: Path, text: str, needed: int | None) -> Array:
@@ -92,6 +95,10 @@ class Worker(Child):
         """Score [chunk, position] tokens in the context that is open."""
         return self.collect(batches, "score", tokens, batches, likely, on_batch=on_batch)
 
+    def time(self, tokens: Array, size: int, calls: int) -> float:
+        seconds: float = self.call("time", tokens, size, calls)
+        return seconds
+
     def audit(self, request: AuditRequest) -> Audit:
         self.open(request.run.job, watched=True)
         tokens = request.run.tokens.ids[list(request.run.batches[0])]
@@ -108,4 +115,7 @@ class Worker(Child):
         with turn or nullcontext():
             trace, usage = self.score(request.tokens.ids, request.batches, likely=True)
         ops, repacked = self.call("census")
-        return Run(trace, replace(info, ops=ops) if request.census else info, usage, self.pid, repacked)
+        signs = self.call("signs") if self._traced else frozenset()
+        return Run(
+            trace, replace(info, ops=ops) if request.census else info, usage, self.pid, repacked, signs
+        )

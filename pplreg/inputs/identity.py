@@ -81,6 +81,17 @@ def _measure(paths: list[Path]) -> ModelFacts:
     )
 
 
+def _entry(paths: list[Path]) -> Path:
+    return cache_dir("identities") / f"4-{stamp(paths)}.json"
+
+
+def forget(path: Path) -> None:
+    """For a model that is about to be deleted."""
+    entry = _entry([path])
+    for file in (entry, entry.with_name(f"{entry.name}.lock")):
+        file.unlink(missing_ok=True)
+
+
 def model_facts(path: Path) -> ModelFacts:
     """Read the model once; later calls cost a `stat`."""
     paths = shard_paths(path)
@@ -88,7 +99,7 @@ def model_facts(path: Path) -> ModelFacts:
         if not part.is_file():
             what = "a part of the split model" if len(paths) > 1 else "the model"
             raise PplregError(f"{what} is missing: {part}. Check the path.")
-    entry = cache_dir("identities") / f"4-{stamp(paths)}.json"
+    entry = _entry(paths)
     made_once(entry, lambda target: target.write_text(json.dumps(asdict(_measure(paths)))))
     try:
         return ModelFacts(**json.loads(entry.read_text()))

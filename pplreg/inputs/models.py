@@ -50,8 +50,9 @@ def _existing(name: str, what: str) -> Path:
 
 
 class ModelStore:
-    def __init__(self, quantizer: Quantizer, say: Callable[[str], None]) -> None:
-        self._quantizer, self._say = quantizer, say
+    def __init__(self, quantizer: Quantizer, say: Callable[[str], None], folder: Path | None = None) -> None:
+        """What it makes is kept in the cache, unless another `folder` is named."""
+        self._quantizer, self._say, self._folder = quantizer, say, folder
 
     def get(
         self, name: str, quantize: str | None, importances: str | None = None, lora: str | None = None
@@ -109,7 +110,7 @@ class ModelStore:
         return made_and_sealed(self._entry(label, replace(recipe, about="")), make)
 
     def _entry(self, label: str, *key: object) -> Path:
-        return cache_dir("models") / f"{label}-{key_of(_CACHE_VERSION, *key)}.gguf"
+        return (self._folder or cache_dir("models")) / f"{label}-{key_of(_CACHE_VERSION, *key)}.gguf"
 
     def _converted(self, label: str, key: object, folder: Callable[[], Path]) -> Path:
         def make(target: Path) -> None:

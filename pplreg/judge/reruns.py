@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from pplreg.core.result import Outcome, Reruns, finite
+from pplreg.core.result import Condition, Outcome, Reruns, finite
 from pplreg.core.trace import Trace
 from pplreg.judge.compare import scatter_between
 
@@ -22,6 +22,7 @@ class Pass:
     process: int
     threads: int
     place: Place = "first"
+    condition: Condition = "alone"
 
     @property
     def digest(self) -> str:
@@ -37,7 +38,27 @@ def _explained_by(passes: Sequence[Pass], cause: Callable[[Pass], object]) -> bo
     return len(repeated) > 1 and all(len(set(digests)) == 1 for digests in groups.values())
 
 
-def _pattern(passes: Sequence[Pass]) -> Pattern | None:
+def by_condition(passes: Sequence[Pass]) -> dict[Condition, tuple[int, int]]:
+    """The passes under each, and how many of them lack the bits that a lone process usually gives."""
+    ordered = sorted(passes, key=lambda each: each.condition != "alone")
+    alone = Counter((each.threads, each.digest) for each in passes if each.condition == "alone")
+    usual: dict[int, str] = {}
+    for threads, digest in (
+        *(key for key, _ in alone.most_common()),
+        *((p.threads, p.digest) for p in ordered),
+    ):
+        usual.setdefault(threads, digest)
+    counts = Counter(each.condition for each in ordered)
+    odd = Counter(each.condition for each in ordered if each.digest != usual[each.threads])
+    return {condition: (count, odd[condition]) for condition, count in counts.items()}
+
+
+def _pattern(everything: Sequence[Pass]) -> Pattern | None:
+    passes = [each for each in everything if each.condition == "alone"]
+    if len(passes) < len(everything) and len({(p.threads, p.digest) for p in passes}) == len(
+        {p.threads for p in passes}
+    ):
+        return "race"  # it takes one of the other conditions
     causes: dict[Pattern, Callable[[Pass], object]] = {
         "first-pass": lambda each: each.place == "first",
         "state-leak": lambda each: each.place,

@@ -11,6 +11,14 @@ from pplreg.core.trace import WINDOW, Differences
 from pplreg.judge.compare import WIDEST_LIMIT, onset
 
 SAME_BITS = "every logit has the same bits"
+MEASURES = {
+    "scatter": "scatter",
+    "total": "perplexity",
+    "sharpness": "entropy",
+    "chunk": "worst chunk",
+    "window": f"worst {WINDOW} tokens",
+    "token": "worst token",
+}
 
 
 def percent(log_ratio: float, signed: bool = True) -> str:

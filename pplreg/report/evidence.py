@@ -136,6 +136,7 @@ def _calibration(finding: f.Calibrated) -> list[str]:
 def evidence(finding: Finding, policy: Policy) -> list[str]:
     """What bears on the verdict."""
     twin = finding.twin.twin_side if finding.twin else None
+    way_out = "run `pplreg refresh`" if policy.stored_baselines else "drop --strict"
     match finding:
         case f.Skipped(requires):
             return [f"needs {_NEEDS.get(requires, requires)}"]
@@ -175,11 +176,9 @@ def evidence(finding: Finding, policy: Policy) -> list[str]:
         case f.Calibrated():
             return _calibration(finding)
         case f.Variables(matter=True) if policy.strict and not policy.recording:
-            return [
-                "--strict forbids other variables than the baseline's. Restore them, or run `pplreg refresh`."
-            ]
+            return [f"--strict forbids other variables than the baseline's. Restore them, or {way_out}."]
         case f.Offloaded() if finding.newly_on_cpu and policy.strict and not policy.recording:
-            return ["--strict forbids an op's move to the CPU. If it is meant, run `pplreg refresh`."]
+            return [f"--strict forbids an op's move to the CPU. If it is meant, {way_out}."]
         case f.OpDiffers(other):
             return [f"an op differs from {other} by more than rounding"]
         case f.PassesVaried():
@@ -236,13 +235,12 @@ def warnings(finding: Finding) -> list[str]:
     return []
 
 
-def _fallback(finding: Finding) -> str | None:
+def _fallback(finding: Finding, stored_baselines: bool) -> str | None:
     match finding:
         case f.NoBaseline("newer", place):
-            return (
-                f"some cases are newer than {place}, so they got only the checks that need no baseline. "
-                "For the full sensitivity, run `pplreg refresh` on unchanged code."
-            )
+            advice = " For the full sensitivity, run `pplreg refresh` on unchanged code." * stored_baselines
+            told = f"some cases are newer than {place}, so they got only the checks that need no baseline."
+            return told + advice
         case f.Fallback("shipped", folder):
             return f"using the baselines shipped with pplreg for the cases that the folder {folder} lacks"
         case f.Fallback("other-platform", own, nearest):
@@ -260,8 +258,8 @@ def _fallback(finding: Finding) -> str | None:
     return None
 
 
-def notes(finding: Finding) -> list[str]:
+def notes(finding: Finding, stored_baselines: bool) -> list[str]:
     """What is said once for the whole run."""
     if isinstance(finding, f.Audited | f.NotAudited):
         return ops.notes(finding)
-    return list(filter(None, [_fallback(finding)]))
+    return list(filter(None, [_fallback(finding, stored_baselines)]))

@@ -4,6 +4,7 @@ import unicodedata
 from collections import Counter
 
 from pplreg.core.result import CaseResult, Culprit, Result, Rung, Verdict
+from pplreg.report import changed_code, speeds
 
 RUNG_COLUMNS = (
     "rank",
@@ -11,7 +12,6 @@ RUNG_COLUMNS = (
     "file",
     "host",
     "device",
-    "tok/s",
     "perplexity",
     "change (95%)",
     "KL",
@@ -73,7 +73,7 @@ def heading(result: Result) -> str:
 
 
 def tally(result: Result) -> str:
-    """The last line: the outcome, and how many cases had each verdict."""
+    """The outcome, and how many cases had each verdict."""
     outcome = {0: "PASS", 1: "FAIL", 125: "NOT MEASURED"}[result.exit_code]
     counts: Counter[str] = Counter(
         "known" if fails_as_known(case) else case.update or case.verdict or "scored" for case in result.cases
@@ -81,7 +81,13 @@ def tally(result: Result) -> str:
     order = [*reversed(Verdict), "known", "new", "changed", "unchanged", "scored"]
     beside = sum(bool(case.known) and not fails_as_known(case) for case in result.cases)
     told = ", ".join(f"{counts[name]} {name}" for name in order if counts[name])
-    return f"{outcome}: {told}" + (f" ({beside} with a known fault)" if beside else "")
+    told += f" ({beside} with a known fault)" if beside else ""
+    if result.exploration:
+        told = f"{told or 'no finding'} in {changed_code.counted(result.exploration.judged, 'drawn case')}"
+    parts = (told, changed_code.summary(result.changes), result.speeds and speeds.summary(result.speeds))
+    if result.speeds and not result.cases and all(speed.least is None for speed in result.speeds):
+        outcome = "MEASURED"  # it has nothing to pass
+    return f"{outcome}: {'; '.join(part for part in parts if isinstance(part, str) and part)}"
 
 
 def culprit_title(culprit: Culprit) -> str:
@@ -119,7 +125,6 @@ def rung_cells(rung: Rung) -> list[str]:
         str(rung.rank or "broken"),
         rung.type,
         *(size(count) for count in (rung.file_bytes, rung.host_bytes, rung.device_bytes)),
-        number(rung.tokens_per_second, ",.0f"),
         number(rung.ppl),
         "reference" if rung.reference else change(rung.change) + margin,
         "-" if rung.reference else number(rung.kl_divergence, ".3g"),

@@ -8,19 +8,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from pplreg.core.result import CaseResult, Measure, Result, Verdict
-from pplreg.core.trace import WINDOW
-from pplreg.report import charts, figures, outline, sides
-from pplreg.report.comparisons import percent
+from pplreg.report import changed_code, charts, figures, op_map, outline, overview, sides, speeds
+from pplreg.report.comparisons import MEASURES, percent
 
 _TONES = {0: "pass", 1: "fail", 125: "unmeasured"}
-_MEASURES = {
-    "scatter": "scatter",
-    "total": "perplexity",
-    "sharpness": "entropy",
-    "chunk": "worst chunk",
-    "window": f"worst {WINDOW} tokens",
-    "token": "worst token",
-}
 
 
 class _Gauge(NamedTuple):
@@ -42,7 +33,7 @@ def _gauge(measure: Measure) -> _Gauge:
         )
         value += " \N{MULTIPLICATION SIGN} floor"
     width = round(50 * abs(measure.value) / measure.limit) if abs(measure.value) < 2 * measure.limit else 100
-    return _Gauge(_MEASURES[measure.name], value, limit, width, measure.failed)
+    return _Gauge(MEASURES[measure.name], value, limit, width, measure.failed)
 
 
 def _tone(case: CaseResult) -> str:
@@ -70,6 +61,10 @@ def _page() -> Template:
         "figures": figures,
         "outline": outline,
         "sides": sides,
+        "changed_code": changed_code,
+        "op_map": op_map,
+        "overview": overview,
+        "speeds": speeds,
         "gauge": _gauge,
         "tone": _tone,
     }
@@ -81,9 +76,14 @@ def render(result: Result) -> str:
     groups = [
         (status, list(cases)) for status, cases in groupby(numbered, lambda pair: figures.status(pair[1]))
     ]
-    judged = result.exit_code or any(case.verdict for case in result.cases)
+    judged = result.exit_code or any(case.verdict for case in result.cases) or result.exploration
+    failing = outline.worst_first(case for case in result.cases if case.exit_code)
     page = _page().render(
-        result=result, groups=groups, outcome=_TONES[result.exit_code] if judged else "plain", judged=judged
+        result=result,
+        opened={group[0].id for group in overview.causes(result, failing)},
+        groups=groups,
+        outcome=_TONES[result.exit_code] if judged else "plain",
+        judged=judged,
     )
     # The templates' indentation adds up on a large page. No text from the result starts a line.
     return "".join(line.lstrip(" ") + "\n" for line in page.split("\n") if line)

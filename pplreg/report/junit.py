@@ -3,7 +3,7 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from pplreg.core.result import CaseResult, Result, Verdict
-from pplreg.report import figures, outline
+from pplreg.report import figures, outline, speeds
 
 _CASE_PROPERTIES = ("verdict", "update", "ppl", "baseline_ppl")
 
@@ -47,10 +47,27 @@ def render(result: Result) -> str:
     _properties(suite, result)
     for case in result.cases:
         _case(suite, case)
+    for speed in result.speeds or ():
+        test = _add(suite, "testcase", name=f"speed: {speed.workload}, {speed.regime}", classname=name)
+        told = [speeds.line(speed)]
+        if speed.exit_code == 1:
+            _add(test, "failure", told, type="slower", message=told[0])
+        else:
+            _add(test, "system-out", told)
     if reason := outline.nothing_measured(result):  # readers of JUnit would take the cases alone for a pass
-        test = _add(suite, "testcase", name="some case ran", classname=name)
+        test = _add(
+            suite,
+            "testcase",
+            name="some case ran" if result.nothing_ran or result.idle_gpus else "it was measured",
+            classname=name,
+        )
         _add(test, "error", [reason], type="error", message=f"error: {reason}")
-    if told := [*outline.culprit_lines(result), *outline.rung_lines(result), *result.notes]:
+    if told := [
+        *outline.answer(result),
+        *outline.culprit_lines(result),
+        *outline.rung_lines(result),
+        *outline.notes(result),
+    ]:
         _add(suite, "system-out", told)
     counted = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
     suite.attrib |= {key: str(len(suite.findall(path))) for key, path in counted.items()}

@@ -7,9 +7,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from pplreg.core.result import CaseResult, Result, Verdict
-from pplreg.report import figures, outline
+from pplreg.report import figures, outline, overview, speeds
 
-_OPEN_PASSES = 10
 # A comment on a pull request holds 65,536 characters.
 _MOST_STORIES, _MOST_ROWS, _MOST_NAMES, _LONGEST_LOG_LINE = 12, 150, 4, 200
 
@@ -19,13 +18,13 @@ def _backticks(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
-def _code(text: str) -> str:
+def code(text: str) -> str:
     text = figures.printable(text) or " "
     ticks, pad = _backticks(text, 1), " " if {text[0], text[-1]} & {"`", " "} else ""
     return f"{ticks}{pad}{text}{pad}{ticks}"
 
 
-def _block(lines: Iterable[str], language: str = "text") -> str:
+def block(lines: Iterable[str], language: str = "text") -> str:
     text = "\n".join(outline.lines(lines))
     fence = _backticks(text, 3)
     return f"{fence}{language}\n{text}\n{fence}" if text else ""
@@ -40,7 +39,10 @@ def _folded(summary: str, body: str) -> str:
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    rule = [":--" if column in ("case", "verdict", "type") else "--:" for column in columns]
+    rule = [
+        ":--" if column in ("case", "verdict", "type", "model", "work", "finding") else "--:"
+        for column in columns
+    ]
     table = "\n".join(
         "| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |"
         for row in (columns, rule, *rows[:_MOST_ROWS])
@@ -52,44 +54,57 @@ def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def _case_table(cases: Sequence[CaseResult]) -> str:
     rows = [
         [
-            _code(case.id),
-            figures.number(case.ppl),
+            code(case.id),
+            figures.number(case.ppl) + " †" * bool(case.random_weights),
             figures.number(case.baseline_ppl),
             figures.change(case.change),
             f"**{figures.status(case)}**" if case.exit_code else figures.status(case),
         ]
         for case in cases
     ]
-    return _table(["case", "perplexity", "baseline", "change", "verdict"], rows)
+    table = _table(["case", "perplexity", "baseline", "change", "verdict"], rows)
+    return table + f"\n\n† The model has {overview.RANDOM_WEIGHTS}." * any(
+        case.random_weights for case in cases
+    )
 
 
 def _cases(result: Result) -> list[str]:
     if result.rungs or (result.command == "score" and len(result.cases) == 1):
         return []
     cases = outline.worst_first(result.cases)
-    passes = [case for case in cases if not case.exit_code]
-    if len(passes) <= _OPEN_PASSES:
+    if len(cases) <= overview.FEW_CASES:
         return _section("Cases", _case_table(cases))
-    failures = _case_table([case for case in cases if case.exit_code])
-    summary = f"{len(passes)} cases that did not fail"
-    return _section("Cases", failures, _folded(summary, _case_table(passes)))
+    real, rest = (
+        [c for c in cases if bool(c.ppl and not c.random_weights) == kind] for kind in (True, False)
+    )
+    failures = _folded("The other cases that did not pass", _case_table([c for c in rest if c.exit_code]))
+    return _section(
+        "Cases",
+        _case_table(real),
+        "The others, by family:" * bool(rest),
+        block(overview.families(rest)),
+        failures,
+    )
+
+
+def _speeds(result: Result) -> list[str]:
+    rows = [[code(cells[0]), *cells[1:]] for cells in map(speeds.cells, result.speeds or ())]
+    return _section("Speed", _table(speeds.COLUMNS, rows), speeds.LEGEND * bool(rows))
 
 
 def _failures(result: Result) -> list[str]:
-    """Cases with the very same story, such as a missing model, tell it once."""
-    stories: dict[tuple[str, ...], list[CaseResult]] = {}
-    for case in outline.worst_first(case for case in result.cases if case.exit_code):
-        stories.setdefault((figures.status(case), *outline.findings(case), *case.log), []).append(case)
-    groups, parts = list(stories.values()), []
+    groups, parts = overview.causes(result, outline.worst_first(c for c in result.cases if c.exit_code)), []
     for cases in groups[:_MOST_STORIES]:
-        first, names = cases[0], ", ".join(_code(case.id) for case in cases[:_MOST_NAMES])
+        first, names = cases[0], ", ".join(code(case.id) for case in cases[:_MOST_NAMES])
         more = f" and {len(cases) - _MOST_NAMES} more" if len(cases) > _MOST_NAMES else ""
-        log = _block(line[:_LONGEST_LOG_LINE] for line in first.log)
+        log = block(line[:_LONGEST_LOG_LINE] for line in first.log)
         parts += [
             f"### {names}{more}: {figures.status(first)}",
-            _block(outline.findings(first)),
+            f"The evidence is that of {code(first.id)}."
+            * any(case.evidence != first.evidence for case in cases),
+            block(outline.findings(first)),
             _folded("The end of the engine's log", log),
-            f"Next:\n\n{_block([first.next_command], 'sh')}" if first.next_command else "",
+            f"Next:\n\n{block([first.next_command], 'sh')}" if first.next_command else "",
         ]
     if untold := sum(map(len, groups[_MOST_STORIES:])):
         parts.append(f"The HTML report has the evidence for {untold} more.")
@@ -105,6 +120,9 @@ def _remarks(result: Result) -> list[str]:
         )
         for text in (*(case.evidence if telling else ()), *(f"warning: {text}" for text in case.warnings)):
             told.setdefault(text, []).append(case.id)
+    if len(result.cases) > overview.FEW_CASES:  # a comment has no room for the evidence of each known failure
+        known = {text for case in result.cases if case.known for text in case.evidence}
+        told = {text: ids for text, ids in told.items() if text not in known}
     return [
         f"{', '.join(ids) if len(ids) <= _MOST_NAMES else f'{ids[0]} and {len(ids) - 1} more'}: {text}"
         for text, ids in told.items()
@@ -114,25 +132,28 @@ def _remarks(result: Result) -> list[str]:
 def _ladder(result: Result) -> list[str]:
     rows = [
         [
-            _code(cell) if column == "type" else cell
+            code(cell) if column == "type" else cell
             for column, cell in zip(figures.RUNG_COLUMNS, cells, strict=True)
         ]
         for cells in map(figures.rung_cells, result.rungs)
     ]
-    return _section("Precisions", _table(figures.RUNG_COLUMNS, rows), _block(outline.rung_lines(result)))
+    return _section("Precisions", _table(figures.RUNG_COLUMNS, rows), block(outline.rung_lines(result)))
 
 
 def render(result: Result) -> str:
     heading = figures.heading(result)
     parts = [
         f"## pplreg {result.command}: {outline.headline(result)}",
-        f"Suite {_code(result.suite)}"
+        f"Suite {code(result.suite)}"
         + (", shard {}/{}".format(*result.shard) if result.shard else "")
-        + (f", {_code(heading)}" if heading else ""),
+        + (f", {code(heading)}" if heading else ""),
+        block(outline.answer(result)),
+        *_section("Culprits, likeliest first", block(outline.culprit_lines(result))),
         *_failures(result),
-        *_section("Culprits, likeliest first", _block(outline.culprit_lines(result))),
+        *_speeds(result),
         *_ladder(result),
         *_cases(result),
-        *_section("Notes", _block([*outline.notes(result), *_remarks(result)])),
+        *_section("Notes", block([*outline.notes(result), *_remarks(result)])),
     ]
+    parts += overview.glossary(parts)
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from pplreg.core.result import CaseResult, Result, Verdict
-from pplreg.report import figures
+from pplreg.report import changed_code, figures, overview, speeds
 
 _MOST_CULPRITS = 4
 
@@ -26,7 +26,11 @@ def nothing_measured(result: Result) -> str | None:
             f"on {', '.join(result.idle_gpus)}, every case left its matmuls or its attention to the CPU, "
             "so the GPU was not measured. Check that the device supports them, or pass --backend cpu."
         )
-    return "no case ran, so nothing was measured" if result.nothing_ran else None
+    if result.nothing_ran:
+        return "no case ran, so nothing was measured"
+    if result.changes and result.untested:
+        return changed_code.way_forward(result.changes)
+    return speeds.undecided(result.speeds or ())
 
 
 def headline(result: Result) -> str:
@@ -41,7 +45,13 @@ def headline(result: Result) -> str:
 
 
 def notes(result: Result) -> list[str]:
-    return [reason, *result.notes] if (reason := nothing_measured(result)) else result.notes
+    return [*filter(None, (nothing_measured(result), overview.extent(result))), *result.notes]
+
+
+def answer(result: Result) -> list[str]:
+    """What stands between the verdict and the evidence."""
+    changes = changed_code.lines(result.changes) if result.changes else []
+    return lines([*changes, *overview.exploration(result), *filter(None, [overview.nearest_miss(result)])])
 
 
 def lines(texts: Iterable[str]) -> list[str]:
@@ -58,15 +68,15 @@ def story(case: CaseResult) -> list[str]:
     return findings(case) + lines([f"next: {case.next_command}"] if case.next_command else [])
 
 
-def culprit_lines(result: Result) -> list[str]:
+def culprit_lines(result: Result, most: int | None = None) -> list[str]:
     """One fault shows in every weight type that it touches, so the list can be long."""
+    most = most or _MOST_CULPRITS
     told = [
         f"{place}. {figures.culprit_title(culprit)}\n   {figures.culprit_details(culprit)}"
-        for place, culprit in enumerate(result.culprits[:_MOST_CULPRITS], 1)
+        for place, culprit in enumerate(result.culprits[:most], 1)
     ]
     rest = (
-        f"{each.op}({each.weight_type})" if each.weight_type else each.op
-        for each in result.culprits[_MOST_CULPRITS:]
+        f"{each.op}({each.weight_type})" if each.weight_type else each.op for each in result.culprits[most:]
     )
     return lines([*told, *([f"also wrong: {others}"] if (others := ", ".join(rest)) else [])])
 

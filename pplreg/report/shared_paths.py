@@ -12,14 +12,25 @@ def _blames_itself(case: CaseResult) -> bool:
     return case.verdict is not Verdict.INCONSISTENT or any(parity.at_fault != "twin" for parity in failed)
 
 
+def _has_other_bits(case: CaseResult) -> bool:
+    """Another platform's bits differ anyway."""
+    now, then = case.provenance, case.baseline_provenance
+    return bool(
+        now and then and now.platform == then.platform and case.comparison and case.comparison.measures
+    )
+
+
 def what_failures_share(cases: Sequence[CaseResult]) -> str | None:
+    """A fault also changes cases that are too noisy to fail, so the line is drawn at other bits."""
     ran = [case for case in cases if case.traits and not case.known]
     failed = [case for case in ran if case.exit_code == 1 and _blames_itself(case)]
-    rest = [case for case in ran if case.exit_code == 0]
+    rest = [case for case in ran if case.exit_code == 0 and not _has_other_bits(case)]
     if len(failed) < 2:
         return None
+    touched = [case for case in ran if case.exit_code == 0 and _has_other_bits(case)]
+    failed, verb = [*failed, *touched], "changed" if touched else "fail"
     if not rest:
-        return "every case that ran fails, so look at what all paths share"
+        return f"every case that ran {'changed' if touched else 'fails'}, so look at what all paths share"
     shared = [trait for trait in failed[0].traits if all(trait in case.traits for case in failed)]
     chosen: list[str] = []
     while shared and rest and len(chosen) < _MOST_TRAITS:  # each time, the trait that rules most passes out
@@ -30,10 +41,10 @@ def what_failures_share(cases: Sequence[CaseResult]) -> str | None:
         chosen.append(best)
         rest = remaining
     if not chosen and len(failed) >= 2 * len(rest):
-        return "most cases fail, on every kind of path, so look at what all paths share"
+        return f"most cases {verb}, on every kind of path, so look at what all paths share"
     if not chosen:
-        return f"the {len(failed)} failing cases share no path that the passing ones lack"
+        return f"the {len(failed)} cases that {verb} share no path that the others lack"
     return (
-        f"only {', and of those only '.join(chosen)} fail ({len(failed)} of {len(failed) + len(rest)} "
+        f"only {', and of those only '.join(chosen)} {verb} ({len(failed)} of {len(failed) + len(rest)} "
         "such cases)"
     )

@@ -1,10 +1,9 @@
-"""The result as a table, followed by the evidence for whatever did not pass."""
+"""Prints a result."""
 
 import errno
 import io
 import math
 import os
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -12,15 +11,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pplreg.core.case import FIXED
-from pplreg.core.result import CaseResult, Result, Verdict
-from pplreg.report import figures, outline
-from pplreg.report.case_record import OLDER
+from pplreg.core.result import CaseResult, Result
+from pplreg.report import figures, overview, speeds
+from pplreg.report.verdict_screen import STYLES, Line, Screen, style
 
-_STYLES = {0: "green", 1: "bold red", 125: "yellow"}
 _PIPED_WIDTH = 200  # a log has no width, and a wrapped table cannot be searched
 _PLOT_WIDTH = 40
-_MOST_UNFOLDED = 20
 
 
 class _Console(Console):
@@ -48,76 +44,47 @@ def _table(
         table.add_column(column, justify="left" if column in left else "right", overflow="fold")
     for row in rows:
         table.add_row(*(Text(figures.printable(cell)) if isinstance(cell, str) else cell for cell in row))
-    console.print(table)
     console.print()
+    console.print(table)
 
 
-def _style(case: CaseResult) -> str:
-    if case.known:
-        return "cyan"
-    return "dim" if case.verdict is Verdict.SKIPPED else _STYLES[case.exit_code]
+def _lines(console: Console, lines: Iterable[Line]) -> None:
+    for each in lines:
+        line(console, *each)
 
 
-def _folded(result: Result) -> list[CaseResult]:
-    """The zoo's cases that do not fail the run, where they would bury the rest."""
-    quiet = [case for case in result.cases if case.corpus == FIXED and not case.exit_code]
-    return quiet if len(quiet) > _MOST_UNFOLDED else []
-
-
-def _case_table(console: Console, result: Result) -> None:
-    columns = ["case", "perplexity", "baseline", "change", "verdict"]
-    folded = _folded(result)
-    # The evidence below says what each of these needs.
-    folded += [
-        case for case in result.cases if folded and case.verdict is Verdict.SKIPPED and not case.corpus
-    ]
-    hidden = {case.id for case in folded}
+def _case_table(console: Console, cases: Sequence[CaseResult]) -> None:
     rows: list[list[str | Text]] = [
         [
             case.id,
-            figures.number(case.ppl),
+            figures.number(case.ppl) + ("*" if case.random_weights else " "),
             figures.number(case.baseline_ppl),
             figures.change(case.change),
-            Text(figures.status(case), style=_style(case)),
+            Text(figures.status(case), style=style(case)),
         ]
-        for case in result.cases
-        if case.id not in hidden
+        for case in cases
     ]
-    for (status, style), count in Counter((figures.status(c), _style(c)) for c in folded).most_common():
-        name = f"{count} more case{'s' * (count > 1)}"
-        rows.append([name, *[""] * (len(columns) - 2), Text(status, style=style)])
-    _table(console, columns, rows, {"case", "verdict"})
+    _table(console, ["case", "perplexity", "baseline", "change", "verdict"], rows, {"case", "verdict"})
+    if any(case.random_weights for case in cases):
+        line(console, f"* The model has {overview.RANDOM_WEIGHTS}.", "dim")
 
 
-def _evidence(console: Console, result: Result) -> None:
-    """Cases with the very same story, such as a missing model, tell it once."""
-    stories: dict[tuple[str, ...], list[CaseResult]] = {}
-    folded = {case.id for case in _folded(result)}
-    for case in sorted(result.cases, key=lambda case: (case.exit_code != 0, case.exit_code == 1)):
-        plain = case.verdict is Verdict.IDENTICAL and result.command != "variance"
-        told = [] if plain or case.update == "new" or case.id in folded else case.evidence
-        story = (*told, *(f"warning: {text}" for text in case.warnings), *(f"| {text}" for text in case.log))
-        if case.id in folded and case.known:  # `-k` shows its evidence
-            story = (case.known if case.known == OLDER else f"known failure: {case.known}",)
-        if story:
-            stories.setdefault((figures.status(case), *story), []).append(case)
-    for (status, *lines), cases in stories.items():
-        names = (
-            ", ".join(case.id for case in cases)
-            if len(cases) <= 4
-            else f"{cases[0].id} and {len(cases) - 1} more"
-        )
-        if not cases[0].exit_code and len(lines) == 1:
-            line(console, f"{names}: {lines[0]}", "dim")
-            continue
-        line(console, f"{names}: {status}", _style(cases[0]))
-        for text in lines:
-            for part in text.split("\n"):
-                line(console, f"  {part}")
-        if cases[0].next_command:
-            line(console, f"  next: {cases[0].next_command}", "bold")
-    if stories:
-        console.print()
+def _verdict(console: Console, screen: Screen) -> None:
+    result = screen.result
+    answer, failures, remarks = (
+        list(part) for part in (screen.answer(), screen.failures(), screen.remarks())
+    )
+    _lines(console, [*answer, *([("", None), *failures] if failures else [])])
+    if result.speeds:
+        _table(console, speeds.COLUMNS, map(speeds.cells, result.speeds), {"model", "work", "finding"})
+        line(console, speeds.LEGEND, "dim")
+    if result.platform and result.command not in ("score", "ladder") and (rows := screen.rows()):
+        _case_table(console, rows)
+    _lines(console, [*screen.families(), *remarks, *screen.notes()])
+    _lines(
+        console,
+        ((text, "dim") for text in overview.glossary(text for text, _ in (*answer, *failures, *remarks))),
+    )
 
 
 def _ladder(console: Console, result: Result) -> None:
@@ -135,7 +102,6 @@ def _ladder(console: Console, result: Result) -> None:
     if drawn:
         low = math.log10(min(divergence for _, divergence, _ in drawn)) - 0.5
         scale = _PLOT_WIDTH / (math.log10(max(divergence for _, divergence, _ in drawn)) - low)
-        console.print()
         rows = [
             [
                 name,
@@ -163,11 +129,12 @@ def _score(console: Console, case: CaseResult) -> None:
     )
 
 
-def show(result: Result, console: Console) -> None:
-    if heading := figures.heading(result):
-        line(console, heading, "bold")
-    scored = result.command == "score"
-    if scored and (provenance := result.cases[0].provenance):
+def show(result: Result, console: Console, verbose: bool = False) -> None:
+    """The verdict is also the last line, where a log is read from."""
+    judged = result.command not in ("score", "ladder") or result.exit_code
+    verdict = [(figures.tally(result), STYLES[result.exit_code])] if judged else []
+    _lines(console, [*verdict, *((text, "bold") for text in [figures.heading(result)] if text)])
+    if result.command == "score" and (provenance := result.cases[0].provenance):
         run = provenance.run
         line(
             console,
@@ -177,15 +144,8 @@ def show(result: Result, console: Console) -> None:
         _score(console, result.cases[0])
     elif result.rungs:
         _ladder(console, result)
-    elif not scored and result.platform:
-        _case_table(console, result)
-    _evidence(console, result)
-    for text in outline.culprit_lines(result):
-        line(console, text, "bold" if text[0].isdigit() else None)
-    for note in outline.notes(result):
-        line(console, f"note: {note}")
-    if result.command not in ("score", "ladder") or result.exit_code:
-        line(console, figures.tally(result), _STYLES[result.exit_code])
+    _verdict(console, Screen(result, verbose))
+    _lines(console, verdict)
 
 
 def render(result: Result) -> str:

@@ -3,7 +3,7 @@ description: Runs one of pplreg's nox sessions under --strict, and publishes its
 
 inputs:
   session:
-    description: perplexity, variance or refresh.
+    description: perplexity, variance, explore or refresh.
     default: perplexity
   backend:
     description: The backend that the run requires.

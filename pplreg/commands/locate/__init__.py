@@ -41,9 +41,7 @@ def _look_inside(
     """Looking at the ops can find what the checks let pass, so the case is judged again."""
     case = case.model_copy(update={"known": None})  # whoever names a known failure wants it found
     checked = judged(workspace, "locate", case, findings)
-    search = Search(workspace, workspace.prepare(case), checked, result, budget)
-    seen = search.run()
-    search.try_switches()
+    seen = Search(workspace, workspace.prepare(case), checked, result, budget, with_switches=True).run()
     result.culprits = result.culprits or checked.culprits or []
     everything = [finding for found in findings.values() for finding in found]
     older = {finding.kind for finding in everything if finding.older}
@@ -78,4 +76,4 @@ def locate(workspace: Workspace, suite: Suite, seconds: float | None = None) -> 
     findings, used = scan.examined[case.id]
     usual = DEFAULT_BUDGET if workspace.prepare.model(case).facts.small else _LARGE_MODEL_BUDGET
     record = _look_inside(workspace, case, findings, result, Budget(seconds or usual, used))
-    return result.model_copy(update={"cases": [record], "planned": [case.id]})
+    return result.model_copy(update={"cases": [record], "planned": [case.id], "suite_size": None})

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pplreg.checks.auditing import audit
 from pplreg.checks.prepared import PreparedCase
 from pplreg.checks.trial import Trial
+from pplreg.commands.locate.probe import Switch
 from pplreg.commands.workspace import Workspace
 from pplreg.core.audit import QUICK, THOROUGH, Sample
 from pplreg.core.errors import PplregError
@@ -27,10 +28,10 @@ class ExactSearch:
         """Over all ops, a large model's audit takes half a minute."""
         return replace(self._shown_by, ops=tuple(sorted({each.op for each in self._suspects})))
 
-    def _audit(self, sample: Sample, switch: str | None = None) -> Audited | NotAudited:
+    def _audit(self, sample: Sample, switch: Switch | None = None) -> Audited | NotAudited:
         """Its processes end with it, so that a large model is never loaded twice."""
         workspace, request = self._workspace, self._prepared.request()
-        env = (*request.job.env, *([(switch, "1")] if switch else []))
+        env = (*request.job.env, *([switch] if switch else []))
         request = replace(request, batches=(self._batch,), job=replace(request.job, env=env))
         executor = Executor(workspace.open_pool(1), workspace.engines, workspace.note, ())
         try:
@@ -52,7 +53,7 @@ class ExactSearch:
             result.notes.append(f"these have no reference that fits this engine: {', '.join(found.unjudged)}")
         return found
 
-    def shows_with(self, switch: str) -> bool:
+    def shows_with(self, switch: Switch) -> bool:
         found = self._audit(self._of_suspects(), switch)
         if isinstance(found, NotAudited):
             raise PplregError(found.cause)

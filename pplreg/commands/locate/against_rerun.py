@@ -1,5 +1,6 @@
 """Run against run: the first node whose output varies while all before it do not."""
 
+import itertools
 from collections import Counter
 
 from pplreg.commands.locate.probe import Budget, Probe, Side, narrow
@@ -13,6 +14,7 @@ _ROUNDS_PER_PROCESS = 4  # some faults differ only between processes, or in a fi
 _LEAST_PATIENCE = 6
 _EXPECTED_SIGHTINGS = 4  # a fault that should have shown this often, and did not, is hidden
 _CAPTURE_TRIES = 8
+_MOST_FIRST_PASSES = 32
 
 
 class RaceHunt:
@@ -27,6 +29,11 @@ class RaceHunt:
         odd = total - max(self._unwatched.values(), default=0)
         return max(_LEAST_PATIENCE, _EXPECTED_SIGHTINGS * total // odd) if odd else None
 
+    def show_unwatched(self, budget: Budget) -> None:
+        """Until the passes have varied enough to tell how often they do."""
+        while not budget.spent and self._unwatched.total() < _MOST_FIRST_PASSES and not self.patience:
+            self._sample_unwatched(2 * _ROUNDS_PER_PROCESS)
+
     def search(self, nodes: list[Node], seen_before: bool, budget: Budget) -> bool:
         """Watched and unwatched passes take turns, so that a fault which watching hides is noticed."""
         probe, rounds = self._probe, 0
@@ -36,6 +43,8 @@ class RaceHunt:
             for _ in range(_ROUNDS_PER_PROCESS):
                 rounds += 1
                 probe.workspace.progress.tick(f"watched pass {rounds}")
+                if rounds % _ROUNDS_PER_PROCESS == 0:
+                    probe.renew_context()
                 sighting = probe.watch(Watch(expected=expected))[1]
                 if sighting.varied:
                     self._result.culprits = [self._describe(sighting.varied, sighting)]
@@ -58,7 +67,7 @@ class RaceHunt:
         return bool(self.patience)
 
     def _sample_unwatched(self, passes: int) -> None:
-        self._unwatched.update(self._probe.unwatched().digests for _ in range(passes))
+        self._unwatched.update(itertools.islice(self._probe.varied_passes(), passes))
 
     def _describe(self, node: Node, odd: Sighting) -> Culprit:
         finding = "it is the first node whose output varies while its inputs do not"
@@ -76,7 +85,9 @@ class RaceHunt:
             keys = frozenset(nodes[at].key for at in (before, middle, last) if at >= 0)
             sides: dict[str, Side] = {nodes[middle].key: "left", nodes[last].key: "right"}
             expected: dict[str, int] = {}
-            for _ in range(2 * (self.patience or 0)):
+            for attempt in range(2 * (self.patience or 0)):
+                if attempt % 2:
+                    self._probe.renew_context()
                 sighting = self._probe.watch(Watch(keys, expected=expected))[1]
                 if sighting.varied and sighting.varied.key in sides:
                     return sides[sighting.varied.key]

@@ -1,9 +1,10 @@
 """Runs one batch of a case, watched or not, and narrows a fault down when watching hides it."""
 
+import itertools
 import pickle
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -20,7 +21,8 @@ from pplreg.engine.supervisor import EngineDied
 from pplreg.engine.worker import Worker
 
 _MARKER_BYTES = 1 << 14
-_SPLITS_TRIED = 3
+_SPLITS_TRIED, _PASSES_PER_PROCESS = 3, 4
+Switch = tuple[str, str]  # a variable and its value
 
 
 class Budget:
@@ -53,14 +55,18 @@ class Probe:
     def platform(self) -> str:
         return self.engine.platform_of(self.job.backend)
 
-    def with_variable(self, name: str) -> "Probe":
-        job = replace(self.job, env=(*self.job.env, (name, "1")))
+    def with_switch(self, switch: Switch) -> "Probe":
+        job = replace(self.job, env=(*self.job.env, switch))
         return Probe(self.workspace, self.engine, job, self.prepared, self.batch)
 
     def restart(self) -> None:
         """End its process. The next pass starts another."""
         if self._worker:
             self._worker.close()
+
+    def renew_context(self) -> None:
+        """The next pass gets a new one, which some races need."""
+        self._watched = None
 
     def open(self, watched: bool) -> Worker:
         if not (self._worker and self._worker.alive):
@@ -81,6 +87,15 @@ class Probe:
 
     def unwatched(self) -> Trace:
         return self._pass(False, "score", [range(len(self.tokens))])[0]
+
+    def varied_passes(self) -> Iterator[tuple[str, ...]]:
+        """The digests of unwatched passes: in a used context, in a new one, and in a new process."""
+        for number in itertools.count(1):
+            yield self.unwatched().digests
+            if number % _PASSES_PER_PROCESS == 0:
+                self.restart()
+            elif number % _PASSES_PER_PROCESS > 1:
+                self.renew_context()
 
     def watch(self, watch: Watch) -> tuple[Trace, Sighting]:
         """If the engine dies while every node is watched, `last_started` is the node that it was at."""

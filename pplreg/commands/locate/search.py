@@ -1,6 +1,6 @@
 """Looks inside one case, with each way to find an op in turn."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -43,12 +43,18 @@ class Search:
     """Fills in the culprits and notes of a result."""
 
     def __init__(
-        self, workspace: Workspace, prepared: PreparedCase, case: CaseResult, result: Result, budget: Budget
+        self,
+        workspace: Workspace,
+        prepared: PreparedCase,
+        case: CaseResult,
+        result: Result,
+        budget: Budget,
+        with_switches: bool = False,
     ) -> None:
         self._workspace, self._prepared, self._case = workspace, prepared, case
         self._result, self._budget, self._small = result, budget, prepared.model.facts.small
         self._probe = Probe(workspace, prepared.engine, prepared.job, prepared, _batch(prepared, case))
-        self._symptom: switches.Symptom | None = None
+        self._hunt, self._switches_are_due = RaceHunt(self._probe, result), with_switches
 
     def run(self) -> list[Finding]:
         seen: list[Finding] = []
@@ -60,13 +66,17 @@ class Search:
                 self._result.culprits = self._last_started(error)
         return seen
 
-    def try_switches(self) -> None:
-        """For a fault that the search has found, or that the case's check did."""
-        if self._symptom:
-            self._result.notes += switches.try_each(self._probe, self._symptom, self._budget)
+    def _try_switches(self, symptom: Callable[[], switches.Symptom], last_chance: bool = True) -> None:
+        """As soon as the fault can be told from a sound pass, since the search may use up the budget."""
+        if self._switches_are_due and ((found := symptom()).shows_with or last_chance):
+            self._switches_are_due = False
+            self._result.notes += switches.try_each(self._probe, found, self._budget)
 
     def _steps(self) -> Iterator[Finding]:
         case, result, probe = self._case, self._result, self._probe
+        if case.verdict is Verdict.NONDETERMINISTIC and self._switches_are_due:
+            self._hunt.show_unwatched(Budget(self._budget.left / 3))
+            self._try_switches(lambda: switches.variance(probe, self._hunt.patience), last_chance=False)
         # Reading every node of a large model takes a minute, so that waits for a reason.
         nodes = None
         if self._small or case.verdict in (*_ERRATIC, Verdict.NONFINITE):
@@ -84,9 +94,11 @@ class Search:
             exact = ExactSearch(self._workspace, self._prepared, probe.batch, case.culprits or ())
             audited = exact.search(result)
             if result.culprits:
-                self._symptom = switches.Symptom(exact.shows_with)
+                self._try_switches(lambda: switches.Symptom(exact.shows_with))
                 yield audited
                 return
+            if case.exit_code == 1:
+                self._try_switches(lambda: switches.in_the_logits(case, probe, None), last_chance=False)
             all_judged = isinstance(audited, Audited) and not audited.unjudged
             if not self._small and all_judged and case.exit_code != 1:
                 return
@@ -124,23 +136,23 @@ class Search:
             result.culprits = [each for each in result.culprits if each not in slight]
             result.notes += [f"{e.op} {e.tensor} rounds more than is usual, by {e.error:.1g}" for e in slight]
         if result.culprits:
-            self._symptom = switches.in_the_logits(self._case, self._probe, reference)
+            self._try_switches(lambda: switches.in_the_logits(self._case, self._probe, reference))
         return bool(result.culprits)
 
     def _varies(self, nodes: list[Node], reference: Probe | None) -> Iterator[Finding]:
         self._workspace.progress.step("comparing run with run")
         # A fault in every process's first pass looks steady to `check`, so a steady one gets one round too.
-        verdict, hunt = self._case.verdict, RaceHunt(self._probe, self._result)
+        verdict, hunt = self._case.verdict, self._hunt
         steady = verdict in (Verdict.REGRESSED, Verdict.INCONSISTENT)
         if hunt.search(nodes, verdict is Verdict.NONDETERMINISTIC, Budget(0) if steady else self._budget):
-            self._symptom = switches.variance(self._probe, hunt.patience)
+            self._try_switches(lambda: switches.variance(self._probe, hunt.patience))
             yield PassesVaried()
         elif steady:
             self._result.notes[-1] = (
                 "reruns agree, and no op stands out from rounding, so look at how the graph is built"
                 + "; name the last good build with --against" * (not self._workspace.options.against)
             )
-            self._symptom = switches.in_the_logits(self._case, self._probe, reference)
+            self._try_switches(lambda: switches.in_the_logits(self._case, self._probe, reference))
 
     def _last_started(self, death: EngineDied) -> list[Culprit]:
         """A death in a pass that was not watched names no node, so watch until it happens again."""

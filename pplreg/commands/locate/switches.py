@@ -1,9 +1,10 @@
 """Tries the engine's own switches, to see which one makes a fault go away."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pplreg.commands.locate.probe import Budget, Probe
+from pplreg.commands.locate.probe import Budget, Probe, Switch
 from pplreg.core.errors import PplregError
 from pplreg.core.result import CaseResult
 from pplreg.judge.compare import OTHER_KERNELS, Limits, compare
@@ -13,13 +14,13 @@ from pplreg.judge.compare import OTHER_KERNELS, Limits, compare
 class Symptom:
     """Whether the fault shows with a switch set; or why that cannot be told."""
 
-    shows_with: Callable[[str], bool] | None
+    shows_with: Callable[[Switch], bool] | None
     obstacle: str = ""
 
 
 def _in_a_process(probe: Probe, shows: Callable[[Probe], bool]) -> Symptom:
-    def shows_with(switch: str) -> bool:
-        switched = probe.with_variable(switch)
+    def shows_with(switch: Switch) -> bool:
+        switched = probe.with_switch(switch)
         try:
             return shows(switched)
         finally:
@@ -33,27 +34,23 @@ def variance(probe: Probe, patience: int | None) -> Symptom:
         return Symptom(None, "the passes varied only while they were watched")
 
     def varies(trial: Probe) -> bool:
-        first = trial.unwatched().digests
-        for attempt in range(patience):
-            if attempt % 4 == 3:
-                trial.restart()
-            if trial.unwatched().digests != first:
-                return True
-        return False
+        first = next(passes := trial.varied_passes())
+        return any(digests != first for digests in itertools.islice(passes, patience))
 
     return _in_a_process(probe, varies)
 
 
 def in_the_logits(case: CaseResult, probe: Probe, reference: Probe | None) -> Symptom:
-    floor = case.baseline_floor
-    if floor is None or case.baseline_trace is None:
+    floor, twin = case.baseline_floor, next((each for each in case.parity if each.comparison.failed), None)
+    against_baseline = bool(case.comparison and case.comparison.failed) or not (reference or twin)
+    if floor and case.baseline_trace and against_baseline:
+        good = case.baseline_trace.select(probe.batch)
+    elif twin and twin.trace and twin.floor:
+        good, floor = twin.trace.select(probe.batch), twin.floor
+    elif floor and reference:
+        good = reference.unwatched()
+    else:
         return Symptom(None, "there is no baseline to tell a sound pass by")
-    against_baseline = bool(case.comparison and case.comparison.failed) or reference is None
-    good = (
-        reference.unwatched()
-        if reference and not against_baseline
-        else case.baseline_trace.select(probe.batch)
-    )
     limits = Limits(slack=1 if against_baseline else OTHER_KERNELS)
 
     def differs(trial: Probe) -> bool:
@@ -71,16 +68,17 @@ def try_each(probe: Probe, symptom: Symptom, budget: Budget) -> list[str]:
         return [f"the engine's switches were not tried: {symptom.obstacle}"]
     probe.restart()  # a large model must not be loaded twice
     outcomes: dict[str, list[str]] = {}
-    for name in probe.engine.contents.switches(probe.job.backend):
+    for switch in probe.engine.contents.switches(probe.job.backend):
+        name = "=".join(switch)
         if budget.spent:
             outcome = "not tried before the budget ended:"
         else:
-            probe.workspace.progress.step(f"trying {name}=1")
+            probe.workspace.progress.step(f"trying {name}")
             try:
-                outcome = "the fault stays with" if symptom.shows_with(name) else "the fault goes away with"
+                outcome = "the fault stays with" if symptom.shows_with(switch) else "the fault goes away with"
             except PplregError:
                 outcome = "the engine does not run with"
-        outcomes.setdefault(outcome, []).append(f"{name}=1")
+        outcomes.setdefault(outcome, []).append(name)
     return [
         f"{outcome} {', '.join(names)}"
         for outcome, names in sorted(outcomes.items(), key=lambda o: "away" not in o[0])

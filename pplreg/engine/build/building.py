@@ -5,16 +5,19 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pplreg.core.errors import PplregError
-from pplreg.engine.build import discovery
+from pplreg.engine.build import discovery, trees
 from pplreg.engine.build.discovery import Build
 from pplreg.engine.build.staleness import refuse_stale
 from pplreg.engine.machine import usable_cpus
-from pplreg.store.files import cache_dir, key_of, locked, refuse_full_disk
+from pplreg.store.files import cache_dir, key_of, locked, made_once, refuse_full_disk, stamp
 from pplreg.store.seals import made_and_sealed
 
 _INHERITED = re.compile(
@@ -25,6 +28,7 @@ _EXTRAS = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
 _FORCED = ["-DBUILD_SHARED_LIBS=ON", "-DLLAMA_CURL=OFF", *(f"-DLLAMA_BUILD_{x}=OFF" for x in _EXTRAS)]
 # Ends the whole build once its standard input closes, as it does however this process stops.
 _DIE_WITH_PARENT = 'exec 3<&0; (read _ <&3; kill 0) & "$@" </dev/null'
+_KEPT_SECONDS = 24 * 3600
 Say = Callable[[str], None]
 
 
@@ -47,7 +51,7 @@ def cmake_options(own_build: Path | None) -> list[str]:
     ]
 
 
-def _run(command: list[str], log: Path, source: Path) -> None:
+def _run(command: list[str], log: Path, source: Path, name: str) -> None:
     with log.open("w") as output:
         guarded = ["sh", "-c", _DIE_WITH_PARENT, "sh", *command]
         with subprocess.Popen(
@@ -56,31 +60,60 @@ def _run(command: list[str], log: Path, source: Path) -> None:
             failed = process.wait()
     if failed:
         refuse_full_disk(log.parent)
-        lines = log.read_text(errors="replace").splitlines()
+        lines = log.read_text(errors="replace").replace(f"{source}/", "").splitlines()
         errors = [line for line in lines if re.search(r"\berror\b", line, re.IGNORECASE)] or lines[-5:]
-        raise PplregError(f"{source} does not build. The whole log is {log}\n" + "\n".join(errors[:5]))
+        raise PplregError(f"{name} does not build. The whole log is {log}\n" + "\n".join(errors[:5]))
 
 
-def compile_checkout(source: Path, options: list[str], say: Say) -> Path:
-    """Build the `llama` target incrementally, and return the build folder."""
+def compile_checkout(source: Path, options: list[str], say: Say, name: str | None = None) -> Path:
+    """Build the `llama` target incrementally, and return the build folder. `name` is what to call it."""
     discovery.refuse_unsupported(source)
     if not shutil.which("cmake"):
         raise PplregError("building an engine needs CMake. Install it, for example with `pip install cmake`.")
-    folder = cache_dir("builds") / key_of(source, options)
+    folder, name = cache_dir("builds") / key_of(source, options), name or str(source)
     log, configured = folder.with_suffix(".log"), folder / "configured"
     jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(usable_cpus())
     with locked(folder):
         wait = "" if configured.exists() else " (the first build takes minutes)"
-        say(f"building {source}{wait}; the log is {log}")
-        if not configured.exists():
-            _run(["cmake", "-S", str(source), "-B", str(folder), *options], log, source)
-            configured.touch()
-        _run(
-            ["cmake", "--build", str(folder), "--config", "Release", "--target", "llama", "-j", jobs],
-            log,
-            source,
-        )
+        say(f"building {name}{wait}; the log is {log}")
+        names = key_of(trees.files_of(source))  # llama.cpp globs its sources, so a new one needs this step
+        if not configured.exists() or configured.read_text() != names:
+            _run(["cmake", "-S", str(source), "-B", str(folder), *options], log, source, name)
+            configured.write_text(names)
+        command = ["cmake", "--build", str(folder), "--config", "Release", "--target", "llama", "-j", jobs]
+        _run(command, log, source, name)
     return folder
+
+
+@contextmanager
+def _compiled(checkout: Path, tree: Path, options: list[str], name: str, say: Say) -> Iterator[Build]:
+    """A checkout and its refs take turns in one copy, so each costs only the files in which it differs."""
+    discovery.refuse_unsupported(tree)
+    copy = cache_dir("builds") / f"tree-{key_of(checkout, options)}"
+    with locked(copy):
+        trees.mirror(tree, copy)
+        yield discovery.inspect(name, compile_checkout(copy, options, say, name), tree)
+
+
+def _copy_libraries(made: Build, prefix: Path) -> None:
+    shutil.copytree(made.backend_folder, prefix / "lib", symlinks=True)
+
+
+def _build_checkout(name: str, source: Path, options: list[str], say: Say) -> Build:
+    """Its libraries are copied out, since the next build in that folder may be of other sources."""
+    with _compiled(source, source, options, name, say) as made:
+        kept = cache_dir("builds") / f"libraries-{stamp(made.all_libraries())}"
+        made_once(kept, partial(_copy_libraries, made))
+        kept.touch()
+    for other in kept.parent.glob("libraries-*/"):
+        if other.stat().st_mtime < time.time() - _KEPT_SECONDS:
+            shutil.rmtree(other, ignore_errors=True)
+    return replace(discovery.inspect(name, kept, source), cmake=made.cmake)
+
+
+def will_compile(name: str, rebuild: bool) -> bool:
+    root = Path(name).expanduser().resolve()
+    return name != discovery.BUNDLED and root.is_dir() and (rebuild or not discovery.layout(root)[1])
 
 
 def find(name: str, headers: Path | None, rebuild: bool, say: Say) -> Build:
@@ -99,7 +132,7 @@ def find(name: str, headers: Path | None, rebuild: bool, say: Say) -> Build:
         return build
     if source is None:
         raise PplregError(f"{name} has no sources to build. Drop --build, or name a llama.cpp checkout.")
-    return discovery.inspect(name, compile_checkout(source, cmake_options(built), say), source)
+    return _build_checkout(name, source, cmake_options(built), say)
 
 
 def find_reference(name: str, headers: Path | None, rebuild: bool, say: Say) -> Build:
@@ -112,41 +145,21 @@ def find_reference(name: str, headers: Path | None, rebuild: bool, say: Say) -> 
         return find(name, headers, rebuild, say)
 
 
-def _export(repository: Path, commit: str, tree: Path) -> None:
-    """Check a commit out through a private index, which rewrites only the files that differ."""
-    tree.mkdir(exist_ok=True)
-    git_dir = discovery.git(repository, "rev-parse", "--absolute-git-dir")
-    done = subprocess.run(
-        ["git", f"--git-dir={git_dir}", f"--work-tree={tree}", "read-tree", "--reset", "-u", commit],
-        env={**os.environ, "GIT_INDEX_FILE": str(tree.with_suffix(".index"))},
-        capture_output=True,
-        text=True,
-        cwd=tree,
-    )
-    if done.returncode:
-        raise PplregError(f"cannot check out {commit}: {done.stderr.strip()}. Fetch that commit first.")
-
-
 def find_ref(ref: str, engine_name: str, say: Say) -> Build:
     """A git ref of the engine's checkout, built with the engine's options and kept as an install."""
     root = Path(engine_name).expanduser().resolve()
     repository, built = discovery.layout(root) if root.is_dir() else (None, None)
-    commit = repository and discovery.git(
-        repository, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}"
-    )
+    commit = repository and trees.resolve(repository, ref)
     if not repository or not commit:
         where = f"a git ref of {repository}" if repository else "a git ref, as --engine names no checkout"
         raise PplregError(f"--against {ref} is neither a folder nor {where}. Check its spelling.")
     options = cmake_options(built)
 
     def install(prefix: Path) -> None:
-        tree = cache_dir("refs") / f"tree-{key_of(repository)}"
-        with locked(tree):
-            _export(repository, commit, tree)
-            made = discovery.inspect(ref, compile_checkout(tree, options, say), tree)
+        with _compiled(repository, trees.exported(repository, commit), options, ref, say) as made:
             for include in made.includes:
                 shutil.copytree(include, prefix / "include", dirs_exist_ok=True)
-            shutil.copytree(made.backend_folder, prefix / "lib", symlinks=True)
+            _copy_libraries(made, prefix)
 
     prefix = made_and_sealed(cache_dir("refs") / f"{commit[:12]}-{key_of(options)}", install)
     return replace(discovery.inspect(ref, prefix, None), commit=commit, dirty=False)

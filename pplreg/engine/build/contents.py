@@ -21,8 +21,12 @@ _RUNTIME_VARIABLES = (
     "OPENBLAS_",
 )
 _VARIABLE_NAME = re.compile(rb"\0([A-Z][A-Z0-9_]{4,63})(?=\0)")
-_SWITCH = re.compile(r"(GGML|LLAMA)_\w*(DISABLE\w*|SERIALIZE_SUBMISSIONS)")
-_LIKELIEST_SWITCHES = re.compile("FUSION|GRAPH|CONCURR|ASYNC")
+_TURNS_OFF = re.compile(r"DISABLE|SERIALIZE_SUBMISSIONS")
+# These ask for more, or for a size, or only for output. Any other is taken to be on unless it is 0.
+_NO_SWITCH = re.compile(
+    r"DEBUG|LOG|STATS|TRACE|CHECK|OUTPUT|PATH|DEVICE|FORCE|ENABLE|ALLOW|PREFER|_USE_|SIZE|_MAX|_MIN|TYPE|_US$|_OPT$"
+)
+_LIKELIEST_SWITCHES = re.compile("FUSION|GRAPH|CONCURR|ASYNC|PDL")
 
 
 class Contents:
@@ -62,8 +66,16 @@ class Contents:
         """ggml composes some of its names at run time, so they all count."""
         return variable.startswith("GGML_") or self.holds(variable)
 
-    def switches(self, backend: str) -> list[str]:
-        """The engine's own variables that turn an optimization of this backend off."""
+    def switches(self, backend: str) -> list[tuple[str, str]]:
+        """The engine's own variables that turn an optimization of this backend off, each with that value."""
         own = GPU_BACKENDS[backend].variables if backend in GPU_BACKENDS else f"GGML_{backend.upper()}_"
-        names = [n for n in self._names if _SWITCH.fullmatch(n) and n.startswith((own, "LLAMA_"))]
-        return sorted(names, key=lambda name: (not _LIKELIEST_SWITCHES.search(name), name))
+        switches = [
+            (name, "1" if _TURNS_OFF.search(name) else "0")
+            for name in self._names
+            if (
+                name.startswith((own, "LLAMA_"))
+                if _TURNS_OFF.search(name)
+                else name.startswith(own) and not _NO_SWITCH.search(name)
+            )
+        ]
+        return sorted(switches, key=lambda each: (not _LIKELIEST_SWITCHES.search(each[0]), each))

@@ -18,6 +18,12 @@ class HeadersMissing(PplregError):
 
 
 @dataclass(frozen=True)
+class CMakeBuild:
+    folder: Path
+    source: Path  # as its commands name it, which may be a copy
+
+
+@dataclass(frozen=True)
 class Build:
     name: str  # how the user named it
     libraries: tuple[Path, ...]  # in the order to load them, libllama last
@@ -27,6 +33,8 @@ class Build:
     commit: str | None = None
     dirty: bool | None = None
     version: str | None = None
+    branch: str | None = None
+    cmake: CMakeBuild | None = None
 
     def all_libraries(self) -> list[Path]:
         """With the loadable backends, each file once."""
@@ -66,6 +74,16 @@ def _source_of(build_folder: Path) -> Path | None:
     cache = cmake_cache(build_folder)
     named = [Path(cache[key][1]) for key in ("llama.cpp_SOURCE_DIR", "CMAKE_HOME_DIRECTORY") if key in cache]
     return next((folder for folder in (*named, build_folder.parent) if is_checkout(folder)), None)
+
+
+def cmake_build(folder: Path) -> CMakeBuild | None:
+    """None unless CMake configured it in this very place, from sources that are still there."""
+    cache = cmake_cache(folder) if (folder / "CMakeCache.txt").is_file() else {}
+    named = (cache.get(key) for key in ("llama.cpp_SOURCE_DIR", "CMAKE_HOME_DIRECTORY"))
+    home, source = cache.get("CMAKE_CACHEFILE_DIR"), next(filter(None, named), None)
+    if home and source and Path(home[1]).resolve() == folder.resolve() and is_checkout(Path(source[1])):
+        return CMakeBuild(Path(home[1]), Path(source[1]))
+    return None
 
 
 def _libllama(root: Path) -> Path | None:
@@ -157,11 +175,13 @@ def inspect(name: str, built: Path, source: Path | None, headers: Path | None = 
     homes = (folder, folder.parent / "bin", folder.parent / "lib/ggml")
     backend_folder = next((home for home in homes if any(home.glob("libggml-cpu*"))), folder)
     installed = _installed_version(prefixes)
-    commit, dirty = installed.get("BUILD_COMMIT"), None
+    commit, dirty, branch = installed.get("BUILD_COMMIT"), None, None
     if source and (source / ".git").exists() and (commit := git(source, "rev-parse", "HEAD")):
         dirty = bool(git(source, "status", "--porcelain", "--untracked-files=no"))
+        branch = git(source, "branch", "--show-current") or None
+    version, cmake = installed.get("VERSION"), cmake_build(built)
     return Build(
-        name, _libraries(llama), backend_folder, includes, source, commit, dirty, installed.get("VERSION")
+        name, _libraries(llama), backend_folder, includes, source, commit, dirty, version, branch, cmake
     )
 
 

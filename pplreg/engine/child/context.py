@@ -29,13 +29,14 @@ class Context:
         adapter: int | None = None,
         hook: Hook | None = None,
         census: bool = False,
+        timed: bool = False,
     ) -> None:
         if not settings.op_offload and model.gpus:
             model.library.require("op_offload", "op_offload = false")
         for name in ("kv_unified", "swa_full"):
             if getattr(settings, name):
                 model.library.require(name, name)
-        self._adapter = adapter
+        self._adapter, self._timed = adapter, timed
         self.model, self.settings, self.hook = model, settings, hook
         self._api = model.library.api
         self._hook_error: BaseException | None = None
@@ -74,7 +75,8 @@ class Context:
             type_v=self._api.pr_tensor_type(settings.cache_type_v.encode()),
             kv_offload=settings.kv_offload,
             op_offload=settings.op_offload,
-            heartbeat=not self.model.gpus,  # on Metal, an abort callback changes how work is queued
+            # On Metal, an abort callback changes how work is queued.
+            heartbeat=not self.model.gpus and not self._timed,
             kv_unified=settings.kv_unified,
             swa_full=settings.swa_full,
             rollback=DRAFT if settings.cache_op == "rewind" else 0,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pplreg.core.errors import PplregError, Unsupported
+from pplreg.engine.build.discovery import library_name
 from pplreg.engine.protocol import Device, Inventory, Launch, backend_of
 
 POINTER, TEXT, INT = c.c_void_p, c.c_char_p, c.c_int
@@ -83,7 +84,7 @@ class Figures(c.Structure):
 # The result type, then the argument types.
 _BRIDGE: dict[str, tuple[Any, ...]] = {
     "pr_layout_matches": (c.c_bool,),
-    "pr_start": (None, TEXT),
+    "pr_start": (None, TEXT, c.c_bool),
     "pr_each_library": (None, ON_TEXT),
     "pr_each_cpu_feature": (None, ON_TEXT),
     "pr_device_count": (INT,),
@@ -144,6 +145,7 @@ def _collect(each: Callable[[Any], None]) -> list[str]:
 
 class Library:
     def __init__(self, launch: Launch) -> None:
+        self._tracers = [c.CDLL(str(path), c.RTLD_GLOBAL) for path in launch.tracers or ()]
         # Loading by full path, dependencies first, leaves the loader nothing to search for elsewhere.
         for path in launch.libraries:
             try:
@@ -159,7 +161,7 @@ class Library:
             raise PplregError(f"the headers do not match the libraries: {error}. {_WRONG_HEADERS}") from error
         if not self.api.pr_layout_matches():
             raise PplregError(f"the headers lay out structs unlike the libraries. {_WRONG_HEADERS}")
-        self.api.pr_start(os.fsencode(launch.backend_folder))
+        self.api.pr_start(os.fsencode(launch.backend_folder), launch.tracers is not None)
         self._refuse_strangers(launch)
         self.reducer = load_reducer(launch.reducer)
         self.features = launch.features
@@ -168,7 +170,13 @@ class Library:
             raise PplregError(
                 f"the engine found no CPU backend in {launch.backend_folder}. Build its `llama` target again."
             )
-        self.inventory = Inventory(devices, tuple(_collect(self.api.pr_each_cpu_feature)))
+        loaded = (library_name(Path(path)) for path in _collect(self.api.pr_each_library))
+        own = tuple(name for name in loaded if name.startswith(("llama", "ggml")))
+        self.inventory = Inventory(devices, tuple(_collect(self.api.pr_each_cpu_feature)), own)
+
+    def signs(self) -> set[str]:
+        """Of the traced code that ran since the last call."""
+        return {sign for tracer in self._tracers for sign in _collect(tracer.pr_each_sign)}
 
     def require(self, feature: str, setting: str) -> None:
         if feature not in self.features:

@@ -42,6 +42,10 @@ def failed_command_buffer(log: str) -> str | None:
     return found and found[0].replace("\nerror:", ":")
 
 
+def pipelines(log: str) -> list[str]:
+    return re.findall(r"compiling pipeline: base = '(\w+)'", log)
+
+
 def refusal(log: str) -> PplregError:
     """Why a context could not be opened. Only the engine's own word makes it a path that does not exist."""
     cause = reason(log)

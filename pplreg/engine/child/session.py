@@ -15,7 +15,7 @@ from pplreg.core.models import Quantizing, StoredTensor
 from pplreg.core.runs import Job, Nudge, RunInfo, Usage
 from pplreg.core.settings import Settings
 from pplreg.core.trace import Array
-from pplreg.engine.child import log, quantizing, tokenizing
+from pplreg.engine.child import log, quantizing, timing, tokenizing
 from pplreg.engine.child.context import Context
 from pplreg.engine.child.divergence import LogitExchange
 from pplreg.engine.child.library import Library
@@ -54,7 +54,7 @@ class Session:
         self._model: Model | None = None
         self._loaded: object = None
         self._contexts: list[Context] = []
-        self._host_threads = 1
+        self._host_threads, self._signs_from = 1, 0
         self._vocabulary: tuple[Path, Model] | None = None
         self._free_before: int | None = None
 
@@ -118,6 +118,7 @@ class Session:
         watched: bool = False,
         overlap: bool = False,
         measure_memory: bool = False,
+        timed: bool = False,
     ) -> RunInfo:
         """Make a fresh context for the job, and confirm that its settings took effect."""
         while self._contexts:
@@ -137,7 +138,7 @@ class Session:
         if overlap:  # the engine's threads only look up embeddings, and would spin on the reducer's cores
             settings = replace(settings, threads=min(self._host_threads, _FEEDING_THREADS))
             self._host_threads = max(1, self._host_threads - 2 * _FEEDING_THREADS)
-        self._contexts.append(Context(model, settings, adapter, hook, census))
+        self._contexts.append(Context(model, settings, adapter, hook, census, timed))
         # Where ubatches interleave sequences, the engine sorts each batch's logits on a single thread.
         sorts = settings.sequences > 1 and settings.ubatch_size < settings.call_size
         with suppress(PplregError):  # without the memory for them, scoring is only slower
@@ -165,6 +166,9 @@ class Session:
         decoded = sum(map(len, batches)) * tokens.shape[1]
         return Usage(scorer.decode_seconds, decoded, _peak_memory(), device_bytes)
 
+    def time(self, tokens: Array, size: int, calls: int) -> float:
+        return timing.seconds_to_decode(self._contexts[0], tokens, size, calls, self.beat)
+
     def census(self) -> tuple[dict[str, list[str]], bool]:
         """The ops that ran, where the context was opened to count them, and whether weights are repacked."""
         ops, model = self.library.census(), self._contexts[0].model
@@ -172,6 +176,11 @@ class Session:
             backend = model.gpus[0].backend
             ops[backend] = sorted({*ops.get(backend, ()), *shared})
         return ops, log.repacked(model.log)
+
+    def signs(self) -> frozenset[str]:
+        """Metal compiles a pipeline once in a process, so only the first run to use it tells."""
+        start, self._signs_from = self._signs_from, log.mark()
+        return frozenset({*self.library.signs(), *log.pipelines(log.since(start))})
 
     def exchange_logits(self, tokens: Array, path: Path, saving: bool) -> tuple[Usage, Array]:
         """Score the tokens, and either save their logits or measure the divergence from saved ones."""

@@ -4,8 +4,9 @@ import math
 import re
 import tomllib
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -51,9 +52,14 @@ class Recipe:
         return self._has("indexer") or (self._has("ffn_gate_inp") and not self.parameters["steady"])
 
 
+@cache
+def _compiled(expression: str) -> CodeType:
+    return compile(expression, "zoo", "eval")
+
+
 def evaluate(expression: str, names: Table) -> Any:
     """Expressions come only from the package's own tables; a user gives plain values."""
-    return eval(expression, {"__builtins__": _FUNCTIONS, **names})
+    return eval(_compiled(expression), {"__builtins__": _FUNCTIONS, **names})
 
 
 @cache
@@ -86,7 +92,6 @@ def _blocks(names: str) -> list[Table]:
 
 
 def _in_use(row: Table, defaults: Table) -> list[str]:
-    """The parameters that can change this row's model."""
     blocks = _blocks(" ".join(("ends", row.get("ends", ""), *row["layers"].values())))
     values = [*_merged([*blocks, row], "keys").values(), *(str(b.get("tensors")) for b in (*blocks, row))]
     words = {"seed", "adds_bos", "layers", *re.findall(r"\w+", " ".join(values))}
@@ -110,12 +115,32 @@ def _override(name: str, text: str, default: object) -> object:
     return value
 
 
-def _parameters(name: str, row: Table, query: str) -> Table:
+@cache
+def parameters_of(name: str) -> list[str]:
+    """Those that can change this row's model."""
+    return _in_use(row := _row(name), _table("parameters") | row["set"])
+
+
+def parent_of(name: str) -> str | None:
+    parent: str | None = _table("architectures")[name].get("like")
+    return parent
+
+
+def parse_address(address: str) -> tuple[str, dict[str, str]]:
+    name, _, query = address.partition("?")
+    return name, {key: text for key, _, text in (pair.partition("=") for pair in query.split("&") if pair)}
+
+
+def address_of(name: str, parameters: Table) -> str:
+    query = "&".join(f"{key}={str(value).lower()}" for key, value in parameters.items())
+    return f"{name}?{query}" if query else name
+
+
+def _parameters(name: str, row: Table, given: dict[str, str]) -> Table:
     defaults = _table("parameters") | row["set"]
-    given = {key: text for key, _, text in (pair.partition("=") for pair in query.split("&") if pair)}
-    if unknown := [key for key in given if key not in _in_use(row, defaults)]:
+    if unknown := [key for key in given if key not in parameters_of(name)]:
         raise UsageError(
-            f"{name} has no parameter {unknown[0]!r}; {suggest(unknown[0], _in_use(row, defaults))}"
+            f"{name} has no parameter {unknown[0]!r}; {suggest(unknown[0], parameters_of(name))}"
         )
     values: Table = {}
     for key, default in defaults.items():
@@ -124,13 +149,13 @@ def _parameters(name: str, row: Table, query: str) -> Table:
     return values
 
 
-@cache
+@lru_cache(maxsize=4096)
 def recipe_of(address: str) -> Recipe:
-    name, _, query = address.partition("?")
+    name, given = parse_address(address)
     if name not in row_names():
         raise UsageError(f"there is no generated model {name!r}; {suggest(name, row_names())}")
     row = _row(name)
-    parameters = _parameters(name, row, query)
+    parameters = _parameters(name, row, given)
     by_letter = {letter: _blocks(names) for letters, names in row["layers"].items() for letter in letters}
     ends = [*_blocks(f"ends {row.get('ends', '')}"), row]
     everything = [*(block for letter in parameters["pattern"] for block in by_letter[letter]), *ends]

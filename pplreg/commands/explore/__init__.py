@@ -1,0 +1,146 @@
+"""Searches generated cases for one that fails, and shrinks it."""
+
+import itertools
+import math
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+from pplreg.commands import coverage
+from pplreg.commands.coverage.base import base_of
+from pplreg.commands.coverage.probing import Prober
+from pplreg.commands.explore.bench import Bench
+from pplreg.commands.explore.draws import case_of, choice_like, draws
+from pplreg.commands.explore.finder import Finder
+from pplreg.commands.explore.symptom import symptoms
+from pplreg.commands.workspace import Workspace
+from pplreg.core.errors import PplregError, UsageError
+from pplreg.core.exploration import Discovery, Exploration
+from pplreg.core.findings import Findings, Interrupted, Scored
+from pplreg.core.result import Result
+from pplreg.engine.machine import fast_cores
+from pplreg.inputs.suite import load_suite
+from pplreg.inputs.zoo.space import Choice
+from pplreg.judge import culprits
+from pplreg.judge.decide import is_fault
+
+DEFAULT_DURATION, DEFAULT_FOLDER = 600.0, Path("pplreg-findings")
+_MOST_JOBS, _SECONDS_BETWEEN_LINES = 16, 30
+_HOPELESS_REFUSALS = 25  # with not one case judged
+
+
+def _favoured(workspace: Workspace) -> list[Choice]:
+    """Choices that reach the changed kernels, as far as the full suite's generated cases tell."""
+    if not (workspace.engines.against and (base := base_of(workspace, (), False))):
+        return []
+    cases, _ = coverage.by_cost([case for case in load_suite("full").cases if workspace.can_run(case)])
+    with coverage.changed_kernels(workspace, base) as (search, _):
+        reaching = []
+        if any(each.signs for each in search.sought):
+            with closing(Prober(workspace, search)) as prober:
+                prober.probe(cases, twins=False)
+                reaching = [case for case in cases if prober.reached[case.id]]
+    if reaching:
+        workspace.note(f"most draws are variations on the {len(reaching)} cases that run the changed kernels")
+    elif search.sought:
+        workspace.note("no case is known to run the changed kernels, so the draws favour none")
+    return [choice_like(case) for case in reaching]
+
+
+class _Search:
+    def __init__(self, workspace: Workspace, bench: Bench, finder: Finder, tally: Exploration) -> None:
+        self._workspace, self._bench, self._finder, self._tally = workspace, bench, finder, tally
+        self._lock, self._following_up = threading.Lock(), threading.Lock()
+        self._told = time.monotonic()
+        self._ops, self._architectures = set[str](), set[str]()
+
+    def _count(self, choice: Choice, findings: Findings) -> None:
+        tally, first = self._tally, findings["scoring"][0]
+        everything = [finding for found in findings.values() for finding in found]
+        if isinstance(first, Interrupted) and not is_fault(first):
+            tally.refused += 1
+            if not tally.judged and tally.refused >= _HOPELESS_REFUSALS:
+                raise PplregError(f"none of {tally.refused} cases ran. The last: {first.failure.cause}")
+            return
+        tally.judged += 1
+        tally.older += any(finding.older for finding in everything)
+        tally.undecided += any(is_fault(each) and not each.older for each in everything) and not symptoms(
+            findings
+        )
+        if isinstance(first, Scored) and first.provenance:
+            self._ops.update(first.provenance.run.ops.get(first.provenance.run.backend, ()))
+            self._architectures.add(choice["model"])
+            tally.ops, tally.architectures = sorted(self._ops), sorted(self._architectures)
+
+    def _show_progress(self) -> None:
+        tally, progress = self._tally, self._workspace.progress
+        due = time.monotonic() - self._told > _SECONDS_BETWEEN_LINES
+        self._told = time.monotonic() if due else self._told
+        (progress.step if due else progress.tick)(
+            f"{tally.judged} cases of {len(tally.architectures)} architectures, with {len(tally.ops)} "
+            f"pairs of an op and a type; findings: {len(tally.discoveries)}"
+        )
+
+    def work(self, choices: Iterator[Choice], deadline: float) -> None:
+        tally, stops_early = self._tally, self._workspace.options.fail_fast
+        while time.monotonic() < deadline and not (stops_early and self._finder.has_news):
+            with self._lock:
+                choice = next(choices)
+            case = case_of(choice)
+            assert case is not None
+            findings = self._bench.examine(case)
+            with self._lock:
+                self._count(choice, findings)
+                self._show_progress()
+            if found := symptoms(findings):
+                with self._following_up:  # so that two failures of one cause are not both shrunk
+                    if self._finder.has_news and (stops_early or time.monotonic() > deadline):
+                        return
+                    outcome = self._finder.follow_up(choice, found[0])
+                    tally.discoveries += [outcome] if isinstance(outcome, Discovery) else []
+                    tally.undecided += outcome is False
+
+
+def explore(workspace: Workspace, duration: float | None, seed: int | None, folder: Path | None) -> Result:
+    options, engines = workspace.options, workspace.engines
+    if duration is not None and not 0 < duration < math.inf:
+        raise UsageError(f"--duration is {duration:g}, but must be a number of seconds over 0")
+    if options.shard and seed is None:
+        raise UsageError("shards divide the draws of one seed. Give each the same --seed.")
+    if (folder := folder or DEFAULT_FOLDER).exists() and not folder.is_dir():
+        raise UsageError(f"--output {folder} is not a folder. Name another.")
+    tally = Exploration(seed=secrets.randbelow(1_000_000) if seed is None else seed)
+    workspace.confirm_backend()
+    result = Result(
+        command="explore",
+        suite=f"seed {tally.seed}",
+        platform=engines.tested.platform,
+        engine=engines.tested.info,
+        against=engines.against.info if engines.against else None,
+        shard=options.shard,
+    )
+    index, count = options.shard or (1, 1)
+    choices = itertools.islice(
+        draws(tally.seed, bool(engines.tested.gpus), _favoured(workspace)), index - 1, None, count
+    )
+    workspace.progress.step(f"exploring with --seed {tally.seed}")
+    jobs, started = options.jobs or min(fast_cores(), _MOST_JOBS), time.monotonic()
+    pool = workspace.open_pool(jobs)
+    bench = Bench(workspace, pool)
+    search = _Search(workspace, bench, Finder(workspace, bench, result, folder), tally)
+    with ThreadPoolExecutor(jobs) as threads:
+        try:
+            list(
+                threads.map(
+                    lambda _: search.work(choices, started + (duration or DEFAULT_DURATION)), range(jobs)
+                )
+            )
+        finally:
+            pool.stop()
+    tally.seconds = round(time.monotonic() - started, 1)
+    update = {"exploration": tally, "notes": workspace.notes, "culprits": culprits.of_cases(result.cases)}
+    return result.model_copy(update=update)

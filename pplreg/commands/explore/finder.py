@@ -1,0 +1,173 @@
+"""Turns failing draws into findings: confirmed, shrunk, saved, and one for each cause."""
+
+import shlex
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from pplreg.commands.explore import saving, shrinking
+from pplreg.commands.explore.bench import Bench
+from pplreg.commands.explore.draws import case_of
+from pplreg.commands.explore.symptom import Symptom, symptoms
+from pplreg.commands.verdicts import judged
+from pplreg.commands.workspace import Workspace
+from pplreg.core.case import Case
+from pplreg.core.exploration import Discovery
+from pplreg.core.findings import Findings, Kind
+from pplreg.core.result import Result
+from pplreg.inputs.known_faults import KnownFault, known_faults
+from pplreg.inputs.zoo.space import Choice
+from pplreg.report import issue
+from pplreg.store.files import write_together
+
+_SHRINKING_SECONDS = 60
+_TRIES_OF_A_RACE = 3
+_MOST_MODELS_KEPT = 20
+_CHECKS_OF = {Kind.WRONG_OP: "ops", Kind.ERROR_GREW: "ops", Kind.BEYOND_TOLERANCE: "baseline"}
+
+
+@dataclass
+class _Cause:
+    symptom: Symptom
+    trigger: Choice
+    known: KnownFault | None
+    discovery: Discovery
+
+
+class Finder:
+    """It is not safe from several threads."""
+
+    def __init__(self, workspace: Workspace, bench: Bench, result: Result, folder: Path) -> None:
+        self._workspace, self._bench, self._result, self._folder = workspace, bench, result, folder
+        self._causes: list[_Cause] = []
+
+    @property
+    def has_news(self) -> bool:
+        return any(not cause.known for cause in self._causes)
+
+    def _known(self, case: Case, symptom: Symptom) -> KnownFault | None:
+        engine = self._workspace.engines.tested
+        platform = (
+            engine.platform_of("cpu")
+            if symptom.twin == "cpu" and symptom.kind is not Kind.DISAGREEMENT
+            else engine.platform
+        )
+        return next((each for each in known_faults() if each.explains(case, str(symptom), platform)), None)
+
+    def _earlier(self, choice: Choice, symptom: Symptom, shrunk: bool) -> _Cause | None:
+        """An op or an abort names its cause. A failure of the logits alone is told by its trigger."""
+        case = case_of(choice)
+        assert case is not None
+        known = self._known(case, symptom)
+        for cause in self._causes:
+            if cause.known:
+                if cause.known is known:
+                    return cause
+                continue
+            same_symptom = str(cause.symptom) == str(symptom)
+            if (
+                same_symptom
+                and symptom.detail
+                and (symptom.kind is Kind.CRASH or not symptom.detail.startswith("MUL_MAT"))
+            ):
+                return cause
+            needed = {
+                axis: value for axis, value in cause.trigger.items() if (axis, value) != ("model", "llama")
+            }
+            if needed.items() <= choice.items() and (same_symptom or needed):
+                return cause
+            if same_symptom and shrunk and cause.trigger.keys() == choice.keys():
+                return cause
+        return None
+
+    def _shows(self, choice: Choice, symptom: Symptom) -> bool:
+        """With only the check that saw it."""
+        if not (case := case_of(choice)):
+            return False
+        check = "parity" if symptom.twin else _CHECKS_OF.get(symptom.kind, "rerun")
+        case = case.model_copy(update={"parity": (symptom.twin,) if symptom.twin else ()})
+        checks = (check, "baseline") if self._workspace.options.against and symptom.twin else (check,)
+        tries = range(_TRIES_OF_A_RACE if symptom.kind is Kind.VARIANCE else 1)
+        return any(symptom in symptoms(self._bench.examine(case, checks)) for _ in tries)
+
+    def _shrunk(self, choice: Choice, symptom: Symptom) -> tuple[Choice, shrinking.Fails]:
+        deadline, tried = time.monotonic() + _SHRINKING_SECONDS, dict[frozenset[object], bool]()
+
+        def fails(candidate: Choice) -> bool:
+            if (key := frozenset(candidate.items())) not in tried:
+                self._workspace.progress.tick(f"shrinking, try {len(tried) + 1}: {symptom}")
+                tried[key] = time.monotonic() < deadline and self._shows(candidate, symptom)
+            return tried[key]
+
+        return shrinking.plainest(choice, fails), fails
+
+    def _replay(self, path: Path, name: str) -> list[str]:
+        options = self._workspace.options.model_copy(update={"suite_arguments": ("--suite", str(path))})
+        return [options.command(command, name) for command in ("check", "locate")]
+
+    def _save(
+        self, choice: Choice, trigger: Choice, symptom: Symptom, findings: Findings, known: KnownFault | None
+    ) -> Discovery:
+        name = saving.name_of(choice, str(symptom))
+        case, path = case_of(choice, name), self._folder / f"{name}.toml"
+        assert case is not None
+        record = judged(
+            self._workspace, "explore", case.model_copy(update={"known": known and known.reason}), findings
+        )
+        replay = self._replay(path, name)
+        record.next_command = None if known else replay[1]
+        told = shlex.join(f"{axis}={str(value).lower()}" for axis, value in trigger.items())
+        found = Discovery(
+            case=name, cause=str(symptom), trigger=told, suite=str(path), report=str(path.with_suffix(".md"))
+        )
+        saving.write_suite(path, choice, found.cause)
+        if len(self._causes) < _MOST_MODELS_KEPT:
+            saving.write_model(path.with_suffix(".gguf"), case, self._bench)
+        write_together(
+            {
+                Path(found.report): issue.render(
+                    self._result, found, case, record, saving.TEXT, replay
+                ).encode()
+            }
+        )
+        self._result.cases.append(record)
+        self._workspace.progress.note(
+            f"{'known fault' if known else 'found'}: {symptom}, with {told}; see {found.report}"
+        )
+        return found
+
+    def _confirmed(self, choice: Choice, symptom: Symptom) -> Findings | None:
+        """In processes that have run nothing else, and with every check."""
+        case = case_of(choice)
+        assert case is not None
+        for _ in range(_TRIES_OF_A_RACE if symptom.kind is Kind.VARIANCE else 1):
+            self._bench.retire_processes()
+            findings = self._bench.examine(case, diagnose=True)
+            if any((each.kind, each.detail) == (symptom.kind, symptom.detail) for each in symptoms(findings)):
+                return findings
+        return None
+
+    def follow_up(self, choice: Choice, symptom: Symptom) -> Discovery | bool:
+        """The finding if it is a new one; else whether the failure was real."""
+        if cause := self._earlier(choice, symptom, shrunk=False):
+            cause.discovery.failures += 1
+            return True
+        if not (findings := self._confirmed(choice, symptom)):
+            return False
+        draft = self._folder / f"{saving.name_of(choice, str(symptom))}.toml"
+        saving.write_suite(draft, choice, str(symptom))  # in case of Ctrl-C while it shrinks
+        trigger, fails = self._shrunk(choice, symptom)
+        if cause := self._earlier(trigger, symptom, shrunk=True):
+            cause.discovery.failures += 1
+            draft.unlink()
+            return True
+        smallest = shrinking.smallest(trigger, fails)
+        if again := self._confirmed(smallest, symptom):
+            choice, findings = smallest, again
+        case = case_of(trigger)
+        assert case is not None
+        discovery = self._save(choice, trigger, symptom, findings, known := self._known(case, symptom))
+        if Path(discovery.suite) != draft:
+            draft.unlink()
+        self._causes.append(_Cause(symptom, trigger, known, discovery))
+        return discovery

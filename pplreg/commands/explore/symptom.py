@@ -1,0 +1,52 @@
+"""How a drawn case fails, in terms that hold while it is shrunk."""
+
+import re
+from dataclasses import dataclass
+
+from pplreg.core.case import TwinKind
+from pplreg.core.findings import Finding, Findings, Interrupted, Kind
+from pplreg.report.ops import culprits_of
+
+# Noise alone is left out: a model of odd sizes may simply be chaotic.
+_TELLING = (Kind.CRASH, Kind.HANG, Kind.NONFINITE, Kind.VARIANCE, Kind.WRONG_OP, Kind.ERROR_GREW)
+_IN_THE_LOGITS = (Kind.BEYOND_TOLERANCE, Kind.DISAGREEMENT)
+_WORDS = {
+    Kind.HANG: "the engine hangs",
+    Kind.NONFINITE: "the logits hold a NaN or an infinity",
+    Kind.VARIANCE: "a rerun gives other bits",
+    Kind.BEYOND_TOLERANCE: "the logits differ from the other build's",
+}
+
+
+@dataclass(frozen=True)
+class Symptom:
+    kind: Kind
+    detail: str = ""  # the wrong op, or the engine's last words
+    twin: TwinKind | None = None
+
+    def __str__(self) -> str:
+        if self.kind is Kind.CRASH:
+            return f"the engine aborts: {self.detail}"
+        if self.kind is Kind.DISAGREEMENT:
+            return f"it disagrees with its {self.twin} twin"
+        return _WORDS.get(self.kind, f"{self.detail} is wrong")
+
+
+def _last_words(finding: Interrupted) -> str:
+    found = (re.search(r"([\w.-]+\.(?:c|cpp|cu|cuh|h|m)):\d+: (.*)", line) for line in finding.failure.log)
+    told = next((f"{each[1]}: {each[2]}" for each in found if each), finding.failure.cause)
+    return re.sub(r"\(.*?-\d+.*?\)|\b\d{2,}\b", "N", told) if "ASSERT" not in told else told
+
+
+def _symptom(finding: Finding) -> Symptom:
+    twin = finding.twin.kind if finding.twin else None
+    if isinstance(finding, Interrupted) and finding.kind is Kind.CRASH:
+        return Symptom(finding.kind, _last_words(finding), twin)
+    return Symptom(finding.kind, next((culprit.op for culprit in culprits_of([finding])), ""), twin)
+
+
+def symptoms(findings: Findings) -> list[Symptom]:
+    """The most telling first. What the --against engine has too is left out."""
+    order = (*_TELLING, *_IN_THE_LOGITS)
+    failed = [each for found in findings.values() for each in found if each.kind in order and not each.older]
+    return [_symptom(each) for each in sorted(failed, key=lambda each: order.index(each.kind))]

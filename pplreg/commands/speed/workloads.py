@@ -1,0 +1,102 @@
+"""What to time where no model is named: generated layers of a real size that run the changed kernels."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from pplreg.commands import coverage
+from pplreg.commands.coverage.base import base_of
+from pplreg.commands.coverage.probing import Prober
+from pplreg.commands.workspace import Workspace
+from pplreg.core.case import SAMPLE, Case
+from pplreg.core.errors import UsageError
+from pplreg.core.speed import Regime
+from pplreg.inputs.models import GENERATED
+from pplreg.inputs.suite import load_suite, make_case
+from pplreg.inputs.zoo.recipe import address_of, parse_address, recipe_of
+
+Workload = tuple[Case, Sequence[Regime]]
+REGIMES: tuple[Regime, ...] = ("prompt", "small batches", "generation")
+_SMALL_BATCH = 4
+_USUAL_TYPES = ("Q4_K_M", "Q8_0")
+_MOST_MODELS = 3
+# The layers of models of 1 and of 8 billion parameters.
+_ON_CPU = {"width": 2048, "hidden": 8192, "heads": 32, "expert_hidden": 512, "state_heads": 32}
+_ON_GPU = {"width": 4096, "hidden": 14336, "heads": 32, "expert_hidden": 768, "state_heads": 64}
+_MOST_EXPERTS = 32
+_CHOOSE_A_PATH = ("flash_attn", "cache_type_k", "cache_type_v", "repack")
+
+
+def tokens_of(case: Case, regime: Regime) -> int:
+    settings = case.settings
+    sizes = {"prompt": settings.ctx_size, "small batches": settings.step or _SMALL_BATCH, "generation": 1}
+    return min(sizes[regime], settings.ctx_size, settings.batch_size)
+
+
+def _of_real_size(workspace: Workspace, model: str, quantize: str | None, **path: object) -> Case:
+    on_gpu, (name, _) = bool(workspace.engines.tested.gpus), parse_address(model.removeprefix(GENERATED))
+    usual, sizes = recipe_of(name).parameters, dict[str, object]()
+    wanted = {**(_ON_GPU if on_gpu else _ON_CPU), "experts": min(usual["experts"], _MOST_EXPERTS)}
+    wanted |= {"head_size": wanted["width"] // wanted["heads"], "kv_heads": 8} if name == "llama" else {}
+    for key, value in wanted.items():
+        with suppress(UsageError):  # the model lacks that parameter, or cannot have that value
+            recipe_of(address_of(name, sizes | {key: value}))
+            sizes[key] = value
+    label = " ".join(
+        [f"{name} layers, {quantize or 'F32'}", *(f"{key}={value}" for key, value in path.items())]
+    )
+    keys = {"model": GENERATED + address_of(name, sizes), "quantize": quantize, "corpus": SAMPLE, "chunks": 1}
+    machine = {"ctx_size": 512 if on_gpu else 128, "threads": workspace.options.threads}
+    return make_case({"id": label, **keys, **machine, **path}, label)
+
+
+def _plainest_cover(prober: Prober, cases: Sequence[Case]) -> Iterator[Case]:
+    """Few cases that reach all that any does. Of equals, a plain model in a common type is taken."""
+    left = set[str]().union(*prober.reached.values())
+
+    def merit(case: Case) -> tuple[int, bool, bool]:
+        plain = case.model.startswith((f"{GENERATED}llama?", f"{GENERATED}head128"))
+        return len(prober.reached[case.id] & left), plain, case.quantize in _USUAL_TYPES
+
+    while left:
+        yield (best := max(cases, key=merit))
+        left -= prober.reached[best.id]
+
+
+def _reaching(workspace: Workspace, prober: Prober) -> Iterator[Workload]:
+    cases, _ = coverage.by_cost([case for case in load_suite("default").cases if workspace.can_run(case)])
+    prober.probe(cases, twins=False)
+    tried = set[str]()
+    for small in _plainest_cover(prober, cases):
+        usual = Case(id="usual", model=small.model).settings
+        path = {key: getattr(small.settings, key) for key in _CHOOSE_A_PATH}
+        path = {key: value for key, value in path.items() if value not in (getattr(usual, key), "on")}
+        case = _of_real_size(workspace, small.model.replace("head128", "llama"), small.quantize, **path)
+        if case.id not in tried and len(tried) < _MOST_MODELS:
+            tried.add(case.id)
+            if regimes := [each for each in REGIMES if prober.reach(_decoding(case, each))]:
+                yield case, regimes
+
+
+def _decoding(case: Case, regime: Regime) -> Case:
+    """A case that makes only the calls of this regime."""
+    size = tokens_of(case, regime)
+    settings = replace(case.settings, ctx_size=max(size, 16), batch_size=size, ubatch_size=size)
+    return case.model_copy(update={"id": f"{case.id}, {regime}", "settings": settings})
+
+
+def chosen(workspace: Workspace) -> list[Workload]:
+    if base := base_of(workspace, (), False):
+        with coverage.changed_kernels(workspace, base) as (search, _):
+            if any(each.signs for each in search.sought):
+                with closing(Prober(workspace, search)) as prober:
+                    if found := list(_reaching(workspace, prober)):
+                        workspace.note(
+                            "these models and batch sizes were chosen because they run the changed kernels"
+                        )
+                        return found
+            if search.sought:
+                workspace.note(
+                    "no generated layer was seen to run the changed kernels, so this may not time them"
+                )
+    return [(_of_real_size(workspace, f"{GENERATED}llama", quantize), REGIMES) for quantize in _USUAL_TYPES]

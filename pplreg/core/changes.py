@@ -1,0 +1,60 @@
+"""What differs between the tested sources and their base, and which of that ran."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from pplreg.core.records import Record
+
+State = Literal["ran", "not-run", "not-built", "unseen"]
+Demand = Literal["none", "some", "all"]  # how much of the changed code must run
+
+
+class ChangedKernel(Record):
+    """A function or a device kernel, with all its instances of one weight type."""
+
+    name: str
+    file: str | None = None
+    state: State
+    cases: list[str] = Field(default_factory=list)  # that were seen to run it
+    missed_lines: list[str] = Field(default_factory=list)  # as FILE:LINE
+    instances: int = 1
+    instances_run: int = 0
+    remark: str | None = None  # why it is not built or was not seen, or what else could test it
+
+
+class ChangedLine(Record):
+    number: int
+    text: str
+    ran: bool | None = None  # None where it was not traced, or compiles to nothing
+
+
+class ChangedFile(Record):
+    path: str
+    lines: list[ChangedLine] = Field(default_factory=list)  # only of kernel code
+
+
+class Changes(Record):
+    base: str
+    files: list[ChangedFile] = Field(default_factory=list)
+    kernels: list[ChangedKernel] = Field(default_factory=list)
+    demand: Demand = "some"
+    added_cases: list[str] = Field(default_factory=list)  # of `full`, for code that the suite does not reach
+    seconds: float = 0  # spent on finding all this out
+
+    def in_state(self, *states: State) -> list[ChangedKernel]:
+        return [kernel for kernel in self.kernels if kernel.state in states]
+
+    @property
+    def none_ran(self) -> bool:
+        """What could not be seen may have run."""
+        return bool(self.kernels) and not self.in_state("ran", "unseen")
+
+    @property
+    def all_ran(self) -> bool:
+        return all(kernel.state == "ran" and not kernel.missed_lines for kernel in self.kernels)
+
+    @property
+    def untested(self) -> bool:
+        """Less ran than is demanded."""
+        return self.none_ran if self.demand == "some" else self.demand == "all" and not self.all_ran

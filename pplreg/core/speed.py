@@ -1,0 +1,28 @@
+"""The speed of one build beside another's."""
+
+from typing import Literal
+
+from pplreg.core.records import Record
+
+Regime = Literal["prompt", "small batches", "generation"]
+
+
+class Speed(Record):
+    """Ratios are of the tested build's speed to the other's, so over 1 is faster."""
+
+    workload: str
+    regime: Regime
+    tokens: int  # in one call
+    ratio: float
+    low: float  # all the intervals of a result hold together, at 95% confidence
+    high: float
+    rounds: int
+    tokens_per_second: float
+    against_tokens_per_second: float
+    least: float | None = None  # the ratio that --max-slowdown allows
+
+    @property
+    def exit_code(self) -> int:
+        if self.least is None or self.low >= self.least:
+            return 0
+        return 1 if self.high < self.least else 125

@@ -1,0 +1,125 @@
+"""The whole space of generated cases: its axes, and the case that a choice along them stands for."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from pplreg.core.case import FIXED
+from pplreg.core.models import WEIGHT_TYPES
+from pplreg.core.settings import CACHE_TYPES
+from pplreg.inputs.zoo.recipe import address_of, parameters_of, row_names
+
+Keys = dict[str, Any]
+# The model's row, and a value for some axes. One that is left out has its plain value.
+Choice = Mapping[str, Any]
+
+_MIXES = (
+    "Q5_K_S",
+    "Q4_K_S",
+    "Q3_K_L",
+    "Q3_K_S",
+    "IQ3_M",
+    "IQ3_XS",
+    "Q2_K_S",
+    "IQ2_S",
+)  # of types that others have
+_COPIES = ("tiny", "head128", "vocab150k")
+_SCORED = 24  # tokens; a ramp to 9 needs 45
+PLAIN_TYPES = ("F32", "F16", "Q8_0", "Q4_0")
+
+# Each axis lists its values, the plainest first.
+PARAMETERS: Mapping[str, tuple[Any, ...]] = {
+    "layers": (1,),
+    "width": (64, 96, 128, 192, 210, 251, 256, 320, 512, 515, 768, 1030),
+    "hidden": (32, 64, 96, 131, 160, 256, 333, 352, 544, 768, 1280, 2048),
+    "vocabulary": (260, 515, 4099),
+    "head_size": (32, 40, 64, 72, 80, 96, 112, 128, 256),
+    "heads": (1, 2, 3, 4, 5, 6, 8, 12, 16),
+    "kv_heads": (1, 2, 3, 4),
+    "rotated": (16, 32),
+    "window": (7, 16, 33),
+    "yarn": (0.0, 4.0),
+    "biases": (False, True),
+    "scales": (False, True),
+    "fused_qkv": (False, True),
+    "magnitude": (300,),
+    "experts": (4, 8, 9, 16, 32, 48, 64, 128, 256),
+    "used": (1, 2, 3, 4, 6, 8, 10),
+    "expert_hidden": (32, 45, 64, 96, 256, 512),
+    "gating": ("softmax", "sigmoid", "sqrt-softplus"),
+    "selection_bias": (False, True),
+    "normalized": (False, True),
+    "state": (16, 32, 64, 96, 128, 256),
+    "state_heads": (2, 4, 6, 8, 12, 16),
+    "state_head_size": (32, 50, 64, 80),
+    "state_groups": (1, 2, 3, 4),
+}
+SETTINGS: Mapping[str, tuple[Any, ...]] = {
+    "quantize": tuple(dict.fromkeys((*PLAIN_TYPES, *(name for name in WEIGHT_TYPES if name not in _MIXES)))),
+    "step": (1, 2, 3, 4, 5, 8, 9, 16, 17, "ramp"),
+    "ctx_size": (32, 48, 75, 130, 300, 560),
+    "sequences": (2, 3),
+    "ubatch_size": (7, 16, 33, 50),
+    "threads": (2, 3, 7, 16, 30),
+    "flash_attn": ("off",),
+    "cache_type_k": tuple(dict.fromkeys(("f32", "q8_0", *(name for name in CACHE_TYPES if name != "f16")))),
+    "cache_op": ("shift", "rewind", "copy", "restore", "mixed"),
+    "cache_sequence": (1,),
+    "kv_unified": (True,),
+    "swa_full": (True,),
+    "rope_scaling": ("linear", "yarn"),
+    "lora": ("generated",),
+    "repack": (False,),
+}
+OFFLOAD: Mapping[str, tuple[Any, ...]] = {
+    "gpu_layers": (0, 1, 2),
+    "kv_offload": (False,),
+    "op_offload": (False,),
+    "cpu_moe": (True,),
+}
+AXES = {**PARAMETERS, **SETTINGS, **OFFLOAD}
+
+
+def models() -> list[str]:
+    return [name for name in row_names() if name not in _COPIES]
+
+
+@cache
+def axes_of(model: str, on_gpu: bool) -> list[str]:
+    own = parameters_of(model)
+    lacks = {
+        "swa_full": "window",
+        "cpu_moe": "experts",
+        "rope_scaling": "rotated",
+        "cache_type_k": "kv_heads",
+    }
+    settings = [*SETTINGS, *(OFFLOAD if on_gpu else ())]
+    return [
+        *(name for name in PARAMETERS if name in own),
+        *(name for name in settings if lacks.get(name, "seed") in own),
+    ]
+
+
+def keys_of(choice: Choice) -> Keys:
+    """As a suite file would give them."""
+    sizes = {name: choice[name] for name in PARAMETERS if name in choice}
+    keys = {name: choice[name] for name in (*SETTINGS, *OFFLOAD) if name in choice}
+    size, count = keys.pop("ctx_size", 64), keys.pop("sequences", 1)
+    if keys.get("step") == "ramp":
+        keys |= {"step": 9, "ramp": True}
+    if "cache_type_k" in keys and "flash_attn" not in keys:
+        keys["cache_type_v"] = keys["cache_type_k"]
+    if "rope_scaling" in keys:
+        keys |= {"rope_scale": 4.0, **({"yarn_orig_ctx": 256} if keys["rope_scaling"] == "yarn" else {})}
+    return {
+        "model": f"generated://{address_of(choice['model'], sizes)}",
+        "corpus": FIXED,
+        "ctx_size": size,
+        "batch_size": size * count,
+        "score_from": max(size // 4, size - _SCORED * (2 if "ramp" in keys else 1)),
+        "chunks": count,
+        "threads": 1,
+        "flash_attn": "on",
+        "split_mode": "none",
+        **keys,
+    }

@@ -1,0 +1,140 @@
+"""`check` says which changed code ran, and does not pass a change that did not."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from checkouts import build_in_tree, commit_all, edit, git, write
+from conftest import snapshot
+
+import pplreg
+
+UNREACHED = """
+void ggml_compute_forward_conv_2d(const void *params, struct ggml_tensor *node) {
+    scale(node, 0, 1, UNIT);
+}
+"""
+ROPE_LINE = "    int position = *(int *)node->src[1]->data;\n"
+RARE_BRANCH = "    if (node->ne[2] > 4096) {\n        scale(node, 0, 1, 1);\n    }\n"
+
+
+@pytest.fixture
+def check(cli, suite, checkout):
+    """Against a master that has a kernel which no case runs, and a header that two kernels share."""
+    write("ggml/src/shared.h", "#define UNIT 1.0f\n#define HALF 0.5f\n")
+    write("ggml/src/more.c", "")
+    edit("static int contexts;", f'#include "shared.h"\n{UNREACHED}\nstatic int contexts;')
+    edit(ROPE_LINE, f"{ROPE_LINE}    scale(node, 0, 0, UNIT);\n{RARE_BRANCH}")
+    commit_all()
+    return lambda *more: cli("check", *suite, "--engine", "checkout", "--against", "master", *more)
+
+
+def states(done):
+    return {kernel["name"]: kernel["state"] for kernel in done.json["changes"]["kernels"]}
+
+
+def test_an_edit_that_no_case_runs_is_not_measured(check):
+    edit("scale(node, 0, 1, UNIT);", "scale(node, 0, 2, UNIT);")
+    done = check("--junit", "r.xml", "--markdown", "r.md", "--annotations")
+    assert (done.code, set(done.verdicts.values())) == (125, {"identical"})
+    advice = "Not run: ggml_compute_forward_conv_2d. No text model uses it; try test-backend-ops -o CONV_2D."
+    assert all(advice in text for text in (done.out, Path("r.xml").read_text(), Path("r.md").read_text()))
+    assert "--allow-untested" in done.out and "::error" in done.out
+    allowed = check("--allow-untested")
+    assert allowed.code == 0 and allowed.out.splitlines()[0].endswith("none of the changed code ran")
+
+
+def test_a_harmless_edit_names_the_cases_that_ran_it(check):
+    edit(ROPE_LINE, f"{ROPE_LINE}    if (node->ne[2] == 1) {{\n        scale(node, 0, 0, 2);\n    }}\n")
+    done = check("--require-coverage")
+    assert done.code == 0 and "Ran: ggml_compute_forward_rope (2 cases)." in done.out
+    edit("scale(node, 0, 0, 2);", "scale(node, 0, 0, 3);")
+    commit_all()
+    edit("scale(node, 0, 0, 3);", "scale(node, 0, 0, 4);")
+    done = check()
+    assert done.code == 0 and done.json["changes"]["kernels"][0]["cases"] == ["decode"]
+    assert "Run by: decode." in done.out and "[1/2] decode" in done.err
+    assert check("-k", "whole").code == 125
+
+
+def test_a_line_in_a_branch_that_no_case_takes_has_not_run(check):
+    edit("scale(node, 0, 1, 1);", "scale(node, 0, 2, 1);")
+    assert states(done := check()) == {"ggml_compute_forward_rope": "not-run"} and done.code == 125
+    edit("scale(node, 0, 0, UNIT);", "scale(node, 1, 1, UNIT);")
+    done = check()
+    assert done.code == 0 and "some changed lines did not run" in done.out
+    assert [line["ran"] for line in done.json["changes"]["files"][0]["lines"]] == [True, False]
+    assert check("--require-coverage").code == 125
+
+
+def test_a_deleted_line_counts_where_it_stood(check):
+    edit(RARE_BRANCH, RARE_BRANCH.replace("1, 1);\n", "1, 1);\n        scale(node, 1, 2, 1);\n"))
+    commit_all()
+    edit("        scale(node, 1, 2, 1);\n", "")
+    assert states(check()) == {"ggml_compute_forward_rope": "not-run"}
+
+
+def test_a_header_names_the_kernels_that_it_changes(check):
+    edit("UNIT 1.0f", "UNIT 2.0f", "ggml/src/shared.h")
+    done = check()
+    assert states(done) == {"ggml_compute_forward_conv_2d": "not-run", "ggml_compute_forward_rope": "ran"}
+    assert done.code == 0 and done.out.splitlines()[0].endswith("1 of 2 changed kernels ran")
+
+
+def test_comments_docs_and_moved_lines_are_no_kernel_changes(check):
+    edit("static int contexts;", "// Every line below moves.\n\nstatic int contexts;")
+    write("docs/ops.md", "Words.\n")
+    write("tests/test-rope.cpp", "int main() {}\n")
+    git("-C", "checkout", "add", "--all")
+    done = check("--require-coverage")
+    assert (done.code, states(done)) == (0, {}) and "docs/ops.md" in done.out
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "words"),
+    [
+        ("ggml/src/ggml-cuda/mmvq.cu", "#error no\n", "mmvq.cu. This build has no cuda backend"),
+        ("ggml/src/ggml-metal/a.metal", "kernel void kernel_a() {\n}\n", "kernel_a. This build has no metal"),
+        ("ggml/src/ggml-cpu/arch/s390/q.c", "void dot() {\n}\n", "dot. This build is not for the s390"),
+        (
+            "ggml/src/more.c",
+            "#ifdef OTHER\nvoid f() {\n}\n#endif\n",
+            "f. This build does not take #ifdef OTHER",
+        ),
+    ],
+)
+def test_code_that_the_build_lacks_is_named_as_that(check, path, text, words):
+    write(path, text)
+    done = check("--strict")
+    assert done.code == 125 and "Not in this build: " in done.out and words in done.out
+
+
+@pytest.mark.parametrize("generator", ["Unix Makefiles", "Ninja"])
+def test_a_users_own_build_is_traced_against_its_baselines_commit(cli, check, suite, generator):
+    if generator == "Ninja" and not shutil.which("ninja"):
+        pytest.skip("there is no ninja on PATH")
+    options = [*suite, "--engine", "checkout"]
+    build_in_tree("-G", generator)
+    assert "what this checkout changes is not known" in cli("check", *options).out
+    assert cli("check", *options, "--require-coverage").code == 125
+    assert cli("refresh", *options, "--baselines", "own").code == 0
+    edit("UNIT 1.0f", "UNIT 2.0f", "ggml/src/shared.h")
+    build_in_tree()
+    before = snapshot("checkout")
+    done = cli("check", *options, "--baselines", "own")
+    assert sorted(states(done).values()) == ["not-run", "ran"] and snapshot("checkout") == before
+
+
+def test_shards_are_judged_together(cli, check):
+    edit(ROPE_LINE, f"{ROPE_LINE}    if (node->ne[2] == 1) {{\n        scale(node, 0, 0, 2);\n    }}\n")
+    commit_all()
+    edit("scale(node, 0, 0, 2);", "scale(node, 0, 0, 3);")
+
+    def together():
+        assert [check("--shard", f"{at}/2", "--json", f"{at}.json").code for at in (1, 2)] == [0, 0]
+        return pplreg.load("1.json", "2.json").exit_code
+
+    assert together() == 0
+    commit_all()
+    edit("scale(node, 0, 1, UNIT);", "scale(node, 0, 2, UNIT);")
+    assert together() == 125

@@ -1,0 +1,138 @@
+"""`explore` draws, judges, shrinks and saves."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pplreg.commands.explore import shrinking
+from pplreg.commands.explore.draws import case_of, draws
+from pplreg.inputs.known_faults import known_faults
+from pplreg.inputs.zoo import space
+
+
+def first(count, *arguments):
+    return list(itertools.islice(draws(*arguments), count))
+
+
+@pytest.fixture
+def drawing(monkeypatch):
+    """The search gets these draws, again and again."""
+
+    def use(*choices):
+        monkeypatch.setattr("pplreg.commands.explore.draws", lambda *_: itertools.cycle(choices))
+
+    return use
+
+
+def test_a_seed_gives_the_same_valid_draws_in_any_process():
+    code = "from test_explore import first; print(first(5, 7, True))"
+    other = subprocess.run(
+        [sys.executable, "-c", code],
+        env=os.environ | {"PYTHONHASHSEED": "1"},
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+    )
+    assert other.stdout == f"{first(5, 7, True)}\n" != f"{first(5, 8, True)}\n"
+    drawn = first(200, 7, True)
+    assert all(map(case_of, drawn)) and {axis for each in drawn for axis in each} == {"model", *space.AXES}
+    assert {each["model"] for each in drawn} == set(space.models())
+
+
+def test_most_draws_keep_what_is_favoured():
+    favoured = {"model": "mamba2", "quantize": "Q6_K"}
+    assert 15 <= sum(favoured.items() <= each.items() for each in first(20, 1, False, [favoured])) < 20
+
+
+def test_shrinking_keeps_only_the_trigger():
+    def fails(choice):
+        return choice.get("threads", 1) >= 3 and choice.get("quantize") in ("Q4_0", "Q6_K")
+
+    drawn = {"model": "glm4", "quantize": "Q6_K", "threads": 30, "step": 5, "hidden": 333, "repack": False}
+    trigger = shrinking.plainest(drawn, fails)
+    assert trigger == {"model": "llama", "quantize": "Q4_0", "threads": 3}
+    assert shrinking.smallest(trigger, fails).items() >= {"layers": 1, "width": 64, "hidden": 32}.items()
+
+
+def test_a_sound_engine_gives_no_finding_and_leaves_nothing_behind(cli):
+    done = cli("explore", "--duration", 3, "--seed", 1)
+    assert (
+        done.code == 0
+        and done.json["exploration"]["judged"]
+        and "MUL_MAT" in str(done.json["exploration"]["ops"])
+    )
+    assert not list(Path(os.environ["PPLREG_CACHE"], "explore").iterdir())
+
+
+def test_a_finding_is_shrunk_told_once_and_replays(cli, faulty, drawing):
+    odd = {"model": "qwen3", "hidden": 333, "quantize": "F16", "kv_unified": True}
+    drawing(odd, odd | {"model": "llama3"})
+    done = cli("explore", "--engine", faulty, "--duration", 1, "--jobs", 2, "-o", "out", fault="odd-rows")
+    (found,) = done.json["exploration"]["discoveries"]
+    assert (done.code, found["cause"], found["trigger"]) == (1, "SWIGLU is wrong", "model=llama hidden=333")
+    assert (
+        "width=64" in Path(found["suite"]).read_text() and Path(found["suite"]).with_suffix(".gguf").is_file()
+    )
+    assert all(
+        words in Path(found["report"]).read_text()
+        for words in ("SWIGLU", "llama-perplexity -m", "hidden=333")
+    )
+    for command in ("check", "locate"):
+        replay = cli(command, "--suite", found["suite"], "--engine", faulty, fault="odd-rows")
+        assert (replay.code, replay.json["culprits"][0]["op"]) == (1, "SWIGLU")
+
+
+def test_what_the_other_build_has_too_is_no_finding(cli, faulty, drawing):
+    drawing({"model": "llama", "hidden": 333})
+    options = ["explore", "--engine", faulty, "--duration", 1, "--jobs", 1, "--against"]
+    same = cli(*options, faulty, fault="odd-rows")
+    assert same.code == 0 and same.json["exploration"]["older"] and not Path("pplreg-findings").exists()
+    assert cli(*options, "bundled", fault="odd-rows").code == 1
+
+
+def test_a_known_fault_is_found_and_does_not_fail_the_search(cli, drawing):
+    drawing({"model": "gpt-oss", "cache_op": "shift", "experts": 8})
+    done = cli("explore", "--duration", 1, "--jobs", 1)
+    assert done.code == 0 and done.case()["known"] in [fault.reason for fault in known_faults()]
+
+
+def test_a_refusal_is_no_finding_but_nothing_but_refusals_is_no_pass(cli, drawing):
+    drawing({"model": "qwen3.5", "cache_op": "shift"})
+    done = cli("explore", "--duration", 1, "--jobs", 1)
+    assert done.code == 125 and not Path("pplreg-findings").exists()
+
+
+def test_ctrl_c_keeps_the_findings(cli, faulty, monkeypatch):
+    monkeypatch.setenv("FAULT", "fused-bias")
+    command = [
+        sys.executable,
+        "-m",
+        "pplreg",
+        "explore",
+        "--engine",
+        faulty,
+        "--backend",
+        "cpu",
+        "--seed",
+        "1",
+    ]
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as search:
+        assert any("found: " in line for line in search.stderr)
+        search.send_signal(signal.SIGINT)
+        assert "Traceback" not in search.communicate(timeout=30)[1]
+    assert search.returncode == 130 and len(list(Path("pplreg-findings").glob("*.md"))) == 1
+
+
+@pytest.mark.parametrize("words", [["--duration", "0"], ["--shard", "1/2"], ["-o", __file__]])
+def test_wrong_options(cli, words):
+    assert cli("explore", *words).code == 2
