@@ -82,9 +82,10 @@ def test_a_regression_is_drawn_against_its_limits(show):
     assert texts(page, ".evidence li") == case.evidence
     assert texts(page, ".next code") == [case.next_command]
     assert page.locator(".measures tr.bad").count() == sum(m.failed for m in case.comparison.measures)
+    assert texts(page, ".body .panels h3")[0] == "Against its baseline"
     band, over = extent(page, "path.band"), extent(page, "path.over")
     assert over["top"] < band["top"] <= over["bottom"] <= band["bottom"]
-    ticks = page.locator("svg").first.locator("g[text-anchor=middle] text")
+    ticks = page.get_by_role("img", name="Change by chunk").locator("g[text-anchor=middle] text")
     places = {tick.text_content(): int(tick.get_attribute("x")) for tick in ticks.all()}
     assert places[str(samples.FAULT_CHUNK - 1)] < over["left"] < places[str(samples.FAULT_CHUNK)]
     mean, limit, floor = (extent(page, f"path.{style}") for style in ("mean", "limit", "floor"))

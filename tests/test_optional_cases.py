@@ -118,7 +118,7 @@ def test_the_terminal_counts_many_passing_cases_and_tells_a_known_failure_in_a_l
     done = cli("check", *quick, "-k", "zoo-known-shift-yarn")
     lines = done.out.splitlines()
     assert done.code == 0 and len(done.verdicts) > 20 and len(lines) < 15
-    assert "zoo-known-shift-yarn: known failure: a shift scales" in done.out and "newer than" not in done.out
+    assert "zoo-known-shift-yarn: known failure" in done.out and "newer than" not in done.out
     assert "disagrees with plain decoding" in cli("check", "-k", "zoo-known-shift-yarn").out
 
 

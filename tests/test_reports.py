@@ -91,7 +91,7 @@ def test_markdown_tells_of_failures_first():
         "gpu: needs a GPU",
         "close: warning: ROPE newly ran on the CPU",
     ]
-    row = ["wrong", f"{wrong.ppl:.4f}", f"{wrong.baseline_ppl:.4f}", f"{wrong.change:+.3%}", "regressed"]
+    row = ["wrong", f"{wrong.ppl:.4f} †", f"{wrong.baseline_ppl:.4f}", f"{wrong.change:+.3%}", "regressed"]
     assert rows(page.find("table"))[4] == row
 
 
@@ -99,12 +99,17 @@ def test_markdown_folds_many_passes_but_no_failure():
     passes = [CaseResult(id=f"case{at}", verdict=Verdict.IDENTICAL) for at in range(30)]
     page = parse_markdown(samples.with_cases(*passes, samples.regressed()))
     assert [row[0] for row in rows(page.find("table"))] == ["wrong"]
-    assert len(rows(page.find("details/table"))) == 30
+    assert "30 identical: others 30" in "".join(texts(page, "pre"))
 
 
 def test_markdown_fits_a_comment_and_says_what_it_left_out():
     cases = [
-        CaseResult(id=f"case{at}", verdict=Verdict.CRASHED, evidence=[f"died {at}"], log=["x" * 5000] * 12)
+        CaseResult(
+            id=f"case{at}",
+            verdict=Verdict.CRASHED,
+            evidence=[f"died {chr(0x4E00 + at)}"],
+            log=["x" * 5000] * 12,
+        )
         for at in range(2000)
     ]
     text = markdown.render(samples.with_cases(*cases))

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from benchmarks.faults import (
+    edits,
     engines,
     erratic,
     first_half,
@@ -36,7 +37,7 @@ NAMES = [each.name for each in EVERYTHING]
 TOOLS = ("pplreg", *peers.NAMES)
 PLAIN_RULES = (0.01, 0.02)
 LOCATE_TARGET = 0.9
-PARTS = ("gate", "gate-elsewhere", "bugs", "variance", "locate", "locate-beside")
+PARTS = ("gate", "gate-elsewhere", "bugs", "explore", "edits", "variance", "locate", "locate-beside")
 
 
 @cache
@@ -87,6 +88,15 @@ def report_gate(
     return passed and len(named) >= target * len(faults)
 
 
+def report_bugs(
+    own: Sequence[Bug], bench: real_bugs.Bench, names: Sequence[str], tools: Sequence[str]
+) -> list[bool]:
+    groups = ((title, [bug for bug in bugs if bug in own], target) for title, (bugs, target) in REAL.items())
+    met = [real_bugs.report(title, bugs, target, bench, tools) for title, bugs, target in groups if bugs]
+    changes = on_cuda.CHANGES if bench.backend == "cuda" else ()
+    return met + [real_bugs.report_change(each, bench) for each in changes if each.name in names]
+
+
 def report_variance(changes: Sequence[Change], engine: Path) -> bool:
     print(f"\nvariance --runs 100 -k {hunts.SMALL_CASE}")
     outcomes = []
@@ -122,6 +132,7 @@ def _arguments() -> argparse.Namespace:
     bugs.add_argument("--backend", choices=("cpu", "cuda"), default="cpu", help="whose bugs to run")
     bugs.add_argument("--engine", type=Path, help="a ready build of the planted source")
     bugs.add_argument("--tool", choices=TOOLS, action="append", help="run only this one; may be repeated")
+    bugs.add_argument("--seed", type=int, default=0, help="of `explore`")
     bugs.add_argument("-k", dest="select", action="append", default=[], help="run only these cases")
     return parser.parse_args()
 
@@ -138,14 +149,14 @@ def main() -> int:
         if "gate-elsewhere" in parts and (faults := [each for each in selected if each.kind == "fault"]):
             recorded, title = gate.elsewhere(built()), f"{title}, with another platform's baselines"
             met.append(report_gate(title, faults, target, recorded, fail_fast=True))
-    if "bugs" in parts:
+    if "edits" in parts:
+        met.append(edits.report(arguments.backend))
+    if {"bugs", "explore"} & set(parts):
         engine = arguments.engine or (built("-DGGML_CUDA=ON") if arguments.backend == "cuda" else built())
         bench = real_bugs.Bench(engine, arguments.backend, tuple(arguments.select))
-        for title, (bugs, target) in REAL.items():
-            if own := [bug for bug in bugs if bug.name in names and bug.backend == bench.backend]:
-                met.append(real_bugs.report(title, own, target, bench, arguments.tool or TOOLS))
-        if bench.backend == "cuda":
-            met += [real_bugs.report_change(each, bench) for each in on_cuda.CHANGES if each.name in names]
+        own = [bug for bug in BUGS if bug.name in names and bug.backend == bench.backend]
+        met += report_bugs(own, bench, names, arguments.tool or TOOLS) if "bugs" in parts else []
+        met += [real_bugs.report_explore(own, bench, arguments.seed)] if "explore" in parts else []
     if "variance" in parts:
         met.append(report_variance(chosen, built()))
     for part, beside in (("locate", ()), ("locate-beside", hunts.BESIDE)):

@@ -1,5 +1,6 @@
 """Runs the default suite against the shipped baselines on each real bug, beside llama.cpp's own tests."""
 
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -16,6 +17,8 @@ from pplreg.commands.workspace import Workspace
 from pplreg.core.result import Result
 from pplreg.report import figures
 from pplreg.store.files import shipped
+
+_EXPLORING_SECONDS, _EXPLORE_TARGET = {"cpu": 120, "cuda": 30}, 0.8
 
 
 def _bits(result: Result) -> Mapping[str, object]:
@@ -90,6 +93,30 @@ def report(title: str, bugs: Sequence[Bug], target: float, bench: Bench, tools: 
         caught = {tool: count + (outcomes[tool] == "caught") for tool, count in caught.items()}
     print(", ".join(f"{tool} caught {count} of {len(bugs)}" for tool, count in caught.items()))
     return "pplreg" not in tools or caught["pplreg"] >= target * len(bugs)
+
+
+def report_explore(bugs: Sequence[Bug], bench: Bench, seed: int) -> bool:
+    """A finding counts only if the same build passes its case with the bug switched off."""
+    seconds, found = _EXPLORING_SECONDS[bench.backend], 0
+    print(f"\nexplore --duration {seconds} --seed {seed} --fail-fast, on {bench.backend}")
+    build = {"engine": bench.engine, "backend": bench.backend}
+    for bug in bugs:
+        with tempfile.TemporaryDirectory() as folder:
+            with switched_on(bug):
+                result = pplreg.explore(duration=seconds, seed=seed, output=folder, fail_fast=True, **build)
+            assert (tally := result.exploration) is not None
+            news = [
+                each for each, case in zip(tally.discoveries, result.cases, strict=True) if not case.known
+            ]
+            own = [each for each in news if pplreg.check(each.suite, **build).exit_code != 1]
+        found += bool(own)
+        told = "; ".join(f"{each.cause}, with {each.trigger}" for each in own or news)
+        print(
+            f"{bug.name:30}{'found' if own else 'MISSED':8}{tally.seconds:5.0f} s{tally.judged:5}  {told}",
+            flush=True,
+        )
+    print(f"explore found {found} of {len(bugs)}")
+    return found >= _EXPLORE_TARGET * len(bugs)
 
 
 def report_change(change: Change, bench: Bench) -> bool:

@@ -32,7 +32,8 @@ def _build_pinned(backend):
     options = ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_BUILD_SERVER=OFF", "-DLLAMA_OPENSSL=OFF", *gpu]
     subprocess.run(["cmake", "-S", pinned_source(), "-B", folder, *options], check=True)
     subprocess.run(
-        ["cmake", "--build", folder, "-t", "llama-perplexity", "-j", str(usable_cpus())], check=True
+        ["cmake", "--build", folder, "-t", "llama-perplexity", "llama-bench", "-j", str(usable_cpus())],
+        check=True,
     )
     return str(folder)
 

@@ -42,8 +42,8 @@ def _request(request: RunRequest, sample: Sample) -> AuditRequest:
 
 def _laid_out_otherwise(trial: Trial, request: RunRequest, suspects: list[Reading]) -> set[str]:
     """The references follow the bundled engine. Another may mean something else by an op's parameters."""
-    layouts = {node.layout for reading in suspects for node in reading.nodes if node.has_parameters}
-    if not layouts or trial.is_bundled(request.role):
+    nodes = [node for reading in suspects for node in reading.nodes]
+    if not nodes or trial.is_bundled(request.role):
         return set()
     settings = replace(request.job.settings, split_mode="none", override_tensor=None, cpu_moe=False)
     theirs = replace(request, role=Role.BUNDLED, job=replace(request.job, settings=settings, backend="cpu"))
@@ -52,9 +52,11 @@ def _laid_out_otherwise(trial: Trial, request: RunRequest, suspects: list[Readin
     for each in dict.fromkeys((_shortened(theirs), theirs) if request.model.small else [_shortened(theirs)]):
         listing = trial.executor.audit(AuditRequest(each, LISTING, {}))
         known.update(() if isinstance(listing, RunFailure) else listing.layouts)
-        if layouts <= known:
+        # An op without parameters is plain, unless it has gained some since.
+        ops = {layout.partition(" ")[0] for layout in known}
+        if not (foreign := {node.layout for node in nodes if node.has_parameters or node.op in ops} - known):
             break
-    return layouts - known
+    return foreign
 
 
 def audit(trial: Trial, request: RunRequest, sample: Sample) -> Audited | NotAudited:

@@ -74,7 +74,7 @@ class Hunt:
 
 
 @contextmanager
-def _busy_processes(count: int) -> Iterator[None]:
+def busy_processes(count: int) -> Iterator[None]:
     with ExitStack() as processes:
         for _ in range(count):
             command = [sys.executable, "-I", "-c", _BUSY]
@@ -229,7 +229,7 @@ class _OneAtATime:
     def __call__(self, case: Case) -> Findings:
         prepared = self._workspace.prepare(case)
         hunter = _Hunter(self._workspace, prepared, self._hunt, self._seconds)
-        with _busy_processes(self._hunt.load):
+        with busy_processes(self._hunt.load):
             hunter.run()
         return {"hunt": _findings(prepared, hunter)}
 

@@ -236,6 +236,14 @@ class Audited(Finding):
     more_exact: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
     @property
+    def judged(self) -> list[Reading]:
+        return [
+            each
+            for each in self.audit.readings
+            if not any(node.op in self.unjudged for node in each.nodes) or each in self.wrong
+        ]
+
+    @property
     def kind(self) -> Kind:
         return Kind.WRONG_OP if self.wrong else Kind.ERROR_GREW if self.grown else Kind.NOTHING_WRONG
 

@@ -12,6 +12,7 @@ _LOWEST = -1e37  # a kernel may write the lowest float in place of minus infinit
 _WRONG = 1e12  # times the sound error, for a value that is not even finite
 _TILE = 16
 _CHANCE = 5  # standard errors
+_FEW_VALUES, _USUAL_SHARE = 32, 0.5  # of the sound error
 _IN_ONE_PLACE = 2  # a row or a tail may take another kernel, and its size is less well predicted
 
 
@@ -87,6 +88,8 @@ class Gap:
         rest, exact_size = self.values if unexplained is None else unexplained, self.size(self._exact) or 1
         gain = float(np.vdot(rest, self._exact)) / max(self.count, 1) / exact_size**2
         scatter = math.sqrt(max((self.size(rest) / exact_size) ** 2 - gain**2, 0))
+        if self.count < _FEW_VALUES:  # they may scatter little by chance
+            scatter = max(scatter, _USUAL_SHARE / exact_size / math.sqrt(self.count))
         # Coarse rounding flushes small values to zero, which shrinks a row by the square of its error.
         sound_gain = self._expectation.sound_gain + 2 * scatter**2 + _CHANCE * scatter / self.freedom**0.5
         size, magnitudes = self.size(self.values), np.abs(self.values)

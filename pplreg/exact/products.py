@@ -12,6 +12,7 @@ from pplreg.exact.call import Call, Operand, spread
 
 _MOST_WEIGHTS, _MOST_PRODUCTS, _MOST_EXPERTS = 1 << 20, 1 << 26, 12
 _EDGE = 16
+_CANCELLED = 2.0**-22
 
 
 def sampled_rows(call: Call) -> Array:
@@ -73,6 +74,9 @@ def sound_error(call: Call, exact: Array) -> Array:
     variance = own.times(
         rounding.weight_squares(call, weights, own.type), rounding.activation_variance(call, x, own.type)
     )
+    # A kernel may add terms that cancel, so even an exact zero is only as exact as single precision.
+    largest, energy = np.square(weights).max(-1, keepdims=True), np.square(x).sum(-1, keepdims=True)
+    variance = variance + _CANCELLED**2 * own.times(largest.astype(float), energy.astype(float))
     of_sums = rounding.relative_rounding(call, own.type, x.shape[-1]) * exact
     underflow = 2.0**-24 * call.half_arithmetic
     return np.asarray(rounding.MARGIN * np.sqrt(variance + np.square(of_sums)) + underflow)

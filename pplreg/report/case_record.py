@@ -66,7 +66,7 @@ def _figures(findings: Findings, everything: Sequence[Finding]) -> dict[str, Any
     if audited := _first(f.Audited, findings.get("ops", ())):
         fields["audit"] = OpsAudit(
             nodes=audited.audit.nodes,
-            times_rounding=max((reading.deviation.excess for reading in audited.audit.readings), default=0),
+            times_rounding=max((reading.deviation.excess for reading in audited.judged), default=0),
             unjudged=list(audited.unjudged),
             roundings=roundings(audited.audit) if "calibration" in findings else None,
         )

@@ -77,7 +77,10 @@ def _cases(result: Result) -> list[str]:
     real, rest = (
         [c for c in cases if bool(c.ppl and not c.random_weights) == kind] for kind in (True, False)
     )
-    failures = _folded("The other cases that did not pass", _case_table([c for c in rest if c.exit_code]))
+    failing = [case for case in rest if case.exit_code]
+    failures = _case_table(failing)
+    if len(failing) > overview.FEW_CASES:
+        failures = _folded(f"{len(failing)} cases that did not pass", failures)
     return _section(
         "Cases",
         _case_table(real),

@@ -41,9 +41,15 @@ def _measures(case: CaseResult) -> Iterable[tuple[Measure, Comparison, str]]:
     return ((measure, side, name) for side, name in sides if side for measure in side.measures)
 
 
+def is_more_accurate(case: CaseResult) -> bool:
+    """Nothing else passes beyond its limits."""
+    return bool(case.verdict is Verdict.EQUIVALENT and case.comparison and case.comparison.failed)
+
+
 def nearest_miss(result: Result) -> str | None:
     """Among cases that passed with other bits than their baseline's."""
     passed = [case for case in result.cases if case.verdict is Verdict.EQUIVALENT and not case.known]
+    passed = [case for case in passed if not is_more_accurate(case)]
     shares = [
         (abs(measure.value) / measure.limit, case.id, f"{MEASURES[measure.name]} against {side}")
         for case in passed

@@ -53,7 +53,9 @@ class Screen:
             title = f"{overview.names([first, *others]) if alike else first.id}: {figures.status(first)}"
             yield title, style(first)
             most = _MOST_LINES_OF_A_STORY if self.folded else None
-            log = first.log[-3:] if self.folded else first.log
+            log = (
+                first.log[-3:] if self.folded or (self.result.exploration and not self.verbose) else first.log
+            )
             yield from (
                 (f"  {text}", None) for text in (*outline.findings(first)[:most], *(f"| {x}" for x in log))
             )
@@ -92,7 +94,7 @@ class Screen:
             return [case.known if case.known == OLDER else "known failure of this engine"]
         warnings = [f"warning: {text}" for text in case.warnings]
         if self.folded:
-            return warnings
+            return ["more accurate than the other build"] * overview.is_more_accurate(case) + warnings
         plain = (
             case.verdict is Verdict.IDENTICAL and self.result.command != "variance"
         ) or case.update == "new"

@@ -16,7 +16,7 @@ from pplreg.commands.coverage.probing import Prober
 from pplreg.commands.explore.bench import Bench
 from pplreg.commands.explore.draws import case_of, choice_like, draws
 from pplreg.commands.explore.finder import Finder
-from pplreg.commands.explore.symptom import symptoms
+from pplreg.commands.explore.symptom import is_refusal
 from pplreg.commands.workspace import Workspace
 from pplreg.core.errors import PplregError, UsageError
 from pplreg.core.exploration import Discovery, Exploration
@@ -61,16 +61,16 @@ class _Search:
     def _count(self, choice: Choice, findings: Findings) -> None:
         tally, first = self._tally, findings["scoring"][0]
         everything = [finding for found in findings.values() for finding in found]
-        if isinstance(first, Interrupted) and not is_fault(first):
+        if isinstance(first, Interrupted) and is_refusal(first) and not self._bench.symptoms(findings):
             tally.refused += 1
             if not tally.judged and tally.refused >= _HOPELESS_REFUSALS:
                 raise PplregError(f"none of {tally.refused} cases ran. The last: {first.failure.cause}")
             return
         tally.judged += 1
         tally.older += any(finding.older for finding in everything)
-        tally.undecided += any(is_fault(each) and not each.older for each in everything) and not symptoms(
-            findings
-        )
+        tally.undecided += any(
+            is_fault(each) and not each.older for each in everything
+        ) and not self._bench.symptoms(findings)
         if isinstance(first, Scored) and first.provenance:
             self._ops.update(first.provenance.run.ops.get(first.provenance.run.backend, ()))
             self._architectures.add(choice["model"])
@@ -96,7 +96,7 @@ class _Search:
             with self._lock:
                 self._count(choice, findings)
                 self._show_progress()
-            if found := symptoms(findings):
+            if found := self._bench.symptoms(findings):
                 with self._following_up:  # so that two failures of one cause are not both shrunk
                     if self._finder.has_news and (stops_early or time.monotonic() > deadline):
                         return

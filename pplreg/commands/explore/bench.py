@@ -9,6 +9,7 @@ from pathlib import Path
 from pplreg.checks import lookup
 from pplreg.checks.plan import CHECKS, examine
 from pplreg.checks.trial import Lookup, Trial
+from pplreg.commands.explore.symptom import Symptom, symptoms
 from pplreg.commands.preparation import Preparer
 from pplreg.commands.verdicts import interrupted
 from pplreg.commands.workspace import Workspace
@@ -29,6 +30,9 @@ _CASES_IN_A_SEARCH = 10_000  # the limits allow for this many chances of a false
 class Bench:
     def __init__(self, workspace: Workspace, pool: EnginePool) -> None:
         self._workspace, self._pool = workspace, pool
+
+    def symptoms(self, findings: Findings) -> list[Symptom]:
+        return symptoms(findings, compared=bool(self._workspace.options.against))
 
     def retire_processes(self) -> None:
         self._pool.retire()

@@ -5,16 +5,17 @@ import math
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from pplreg.core.case import Case
 from pplreg.core.errors import UsageError
 from pplreg.inputs.models import GENERATED
 from pplreg.inputs.suite import make_case
 from pplreg.inputs.zoo import space
-from pplreg.inputs.zoo.recipe import parse_address, recipe_of
+from pplreg.inputs.zoo.recipe import Recipe, parameters_of, parse_address, recipe_of
 from pplreg.inputs.zoo.space import Choice
 
-_CANDIDATES = 12  # of which the one that is most unlike the earlier draws is taken
+_CANDIDATES = 12  # of which the one that brings most that is new, for its cost, is taken
 _CHANCES = {
     "quantize": 0.95,
     "step": 0.75,
@@ -25,7 +26,6 @@ _CHANCES = {
 }
 _USUAL_CHANCE, _RARE_CHANCE = 0.25, 0.08
 _RARE = ("lora", "magnitude", "vocabulary", "scales", "repack", *space.OFFLOAD)
-_MOST_EXPERT_WEIGHTS = 3_000_000  # of one matrix; more only slow the search
 _COMMON_TYPES = ("F16", "Q8_0", "Q4_0", "Q4_K_M")  # they have the most kernels of their own
 _CACHE_BLOCK = 32
 
@@ -36,19 +36,45 @@ def case_of(choice: Choice, name: str = "drawn") -> Case | None:
         case = make_case({"id": name, **space.keys_of(choice)}, name)
     except UsageError:
         return None
-    recipe = recipe_of(case.model.removeprefix(GENERATED))
-    sizes, routed = recipe.parameters, any("ffn_gate_inp.weight" in layer for layer in recipe.layers)
-    too_large = routed and sizes["experts"] * sizes["expert_hidden"] * sizes["width"] > _MOST_EXPERT_WEIGHTS
-    unfit_cache = case.settings.quantized_cache and sizes["head_size"] % _CACHE_BLOCK
-    idle = "cache_sequence" in choice and "cache_op" not in choice
-    return None if too_large or unfit_cache or idle else case
+    sizes, block = _recipe(choice).parameters, space.block_of(case.quantize or "F32")
+    # For rows that fill no block, the quantizer takes another type. It has none for some.
+    rows = ("width", *(("hidden", "expert_hidden") if block in (64, 128) else ()))
+    faults = (
+        any(sizes[name] % block for name in rows if name in parameters_of(choice["model"])),
+        case.settings.quantized_cache and sizes["head_size"] % _CACHE_BLOCK,
+        space.heads_fill_the_width(choice["model"]) and sizes["heads"] * sizes["head_size"] != sizes["width"],
+        "cache_sequence" in choice and "cache_op" not in choice,
+    )
+    return None if any(faults) else case
+
+
+def _recipe(choice: Choice) -> Recipe:
+    return recipe_of(space.keys_of(choice)["model"].removeprefix(GENERATED))
+
+
+def _cost(choice: Choice) -> float:
+    """Roughly, in units of the cheapest case."""
+    recipe, keys = _recipe(choice), space.keys_of(choice)
+    sizes, tensors = recipe.parameters, [name for layer in recipe.layers for name in layer]
+    columns = {
+        "ffn_down.weight": 3 * sizes["hidden"],
+        "ffn_down_exps.weight": 3 * sizes["experts"] * sizes["expert_hidden"],
+        "attn_norm.weight": 3 * max(sizes["width"], sizes["heads"] * sizes["head_size"]),
+    }
+    weights = sizes["width"] * (2 * sizes["vocabulary"] + sum(columns.get(name, 0) for name in tensors))
+    searched = keys.get("quantize", "").startswith("IQ")  # their quantizers search a grid
+    calls = (keys["ctx_size"] - keys["score_from"]) / keys.get("step", keys["ctx_size"]) + keys[
+        "batch_size"
+    ] / keys.get("ubatch_size", 512)
+    waiting = len(tensors) * (1 + calls) * max(1, keys["threads"] / 2) / 600
+    return float(1 + weights / 1e6 * (1 + 3 * searched + keys["batch_size"] / 100) + waiting)
 
 
 def _features(choice: Choice) -> set[object]:
     """What picks a kernel: each value, and each pair of values or of a value and a part of the model."""
-    recipe = recipe_of(space.keys_of(choice)["model"].removeprefix(GENERATED))
+    recipe = _recipe(choice)
     parts = {name for layer in recipe.layers for name in layer} | set(recipe.keys)
-    values = [(axis, str(value)) for axis, value in sorted(choice.items())]
+    values = sorted(choice.items())
     return {
         *values,
         *itertools.combinations(values, 2),
@@ -64,22 +90,34 @@ def _rarest(parts: frozenset[str]) -> set[str]:
     }
 
 
-def _value(axis: str, chance: random.Random) -> object:
+def _value(axis: str, chance: random.Random) -> Any:
     if axis == "quantize" and chance.random() < 0.3:
         return chance.choice(_COMMON_TYPES)
     return "ramp" if axis == "step" and chance.random() < 0.3 else chance.choice(space.AXES[axis])
 
 
+def _with(choice: Choice, axis: str, chance: random.Random) -> Choice:
+    """Another width may need another size of head."""
+    value = _value(axis, chance)
+    fitting = [size for size in range(32, 257, 2) if axis == "width" and not value % size]
+    wider = (
+        [{"head_size": chance.choice(fitting)}]
+        if fitting and "head_size" in space.axes_of(choice["model"], False)
+        else []
+    )
+    return next(filter(case_of, ({**choice, axis: value, **more} for more in ({}, *wider))), choice)
+
+
 def _random_choice(chance: random.Random, on_gpu: bool, kept: Choice) -> Choice:
-    choice = {"model": chance.choice(space.models()), **kept}
+    choice = kept
     axes = [axis for axis in space.axes_of(choice["model"], on_gpu) if axis not in kept]
     chance.shuffle(axes)
     for axis in sorted(
         axes, key=lambda axis: axis in ("cache_op", "cache_sequence")
     ):  # these need the others
         wanted = chance.random() < _CHANCES.get(axis, _RARE_CHANCE if axis in _RARE else _USUAL_CHANCE)
-        if wanted and case_of(more := choice | {axis: _value(axis, chance)}):
-            choice = more
+        if wanted:
+            choice = _with(choice, axis, chance)
     return choice
 
 
@@ -99,16 +137,20 @@ def choice_like(case: Case) -> Choice:
 
 def draws(seed: int, on_gpu: bool, favoured: Sequence[Choice] = ()) -> Iterator[Choice]:
     """Three in four are variations on one of the favoured, if there are any."""
-    chance, seen = random.Random(seed), Counter[object]()
+    chance, seen, names = random.Random(seed), Counter[object](), space.models()
+    models = itertools.chain.from_iterable(chance.sample(names, len(names)) for _ in itertools.count())
 
-    def novelty(features: set[object]) -> float:
-        return sum(seen[each] == 0 for each in features) / math.pow(len(features), 0.9)
+    def merit(choice: Choice) -> float:
+        """A value counts as much as all its pairs, so that a cheap one does not crowd the others out."""
+        features = _features(choice)
+        values = sum(1 / (1 + seen[pair]) for pair in choice.items())
+        return (sum(not seen[each] for each in features) / len(features) + values / len(choice)) / math.sqrt(
+            _cost(choice)
+        )
 
     for number in itertools.count():
         kept = chance.choice(favoured) if favoured and number % 4 != 3 else {}
-        candidates = (_random_choice(chance, on_gpu, kept) for _ in range(_CANDIDATES))
-        choice, features = max(
-            ((each, _features(each)) for each in candidates), key=lambda pair: novelty(pair[1])
-        )
-        seen.update(features)
+        kept = {"model": next(models), **kept}
+        choice = max((_random_choice(chance, on_gpu, kept) for _ in range(_CANDIDATES)), key=merit)
+        seen.update(_features(choice))
         yield choice

@@ -8,7 +8,7 @@ from pathlib import Path
 from pplreg.commands.explore import saving, shrinking
 from pplreg.commands.explore.bench import Bench
 from pplreg.commands.explore.draws import case_of
-from pplreg.commands.explore.symptom import Symptom, symptoms
+from pplreg.commands.explore.symptom import Symptom
 from pplreg.commands.verdicts import judged
 from pplreg.commands.workspace import Workspace
 from pplreg.core.case import Case
@@ -88,7 +88,7 @@ class Finder:
         case = case.model_copy(update={"parity": (symptom.twin,) if symptom.twin else ()})
         checks = (check, "baseline") if self._workspace.options.against and symptom.twin else (check,)
         tries = range(_TRIES_OF_A_RACE if symptom.kind is Kind.VARIANCE else 1)
-        return any(symptom in symptoms(self._bench.examine(case, checks)) for _ in tries)
+        return any(symptom in self._bench.symptoms(self._bench.examine(case, checks)) for _ in tries)
 
     def _shrunk(self, choice: Choice, symptom: Symptom) -> tuple[Choice, shrinking.Fails]:
         deadline, tried = time.monotonic() + _SHRINKING_SECONDS, dict[frozenset[object], bool]()
@@ -143,7 +143,10 @@ class Finder:
         for _ in range(_TRIES_OF_A_RACE if symptom.kind is Kind.VARIANCE else 1):
             self._bench.retire_processes()
             findings = self._bench.examine(case, diagnose=True)
-            if any((each.kind, each.detail) == (symptom.kind, symptom.detail) for each in symptoms(findings)):
+            if any(
+                (each.kind, each.detail) == (symptom.kind, symptom.detail)
+                for each in self._bench.symptoms(findings)
+            ):
                 return findings
         return None
 

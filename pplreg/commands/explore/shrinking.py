@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pplreg.inputs.zoo import space
-from pplreg.inputs.zoo.recipe import parameters_of, parent_of, recipe_of
+from pplreg.inputs.zoo.recipe import parent_of, recipe_of
 from pplreg.inputs.zoo.space import Choice
 
 Fails = Callable[[Choice], bool]
@@ -31,7 +31,7 @@ def _plainer_models(choice: Choice) -> Iterator[Choice]:
         if name == choice["model"]:
             return
         if name:
-            lacking = [axis for axis in space.PARAMETERS if axis not in parameters_of(name)]
+            lacking = [axis for axis in space.PARAMETERS if axis not in space.axes_of(name, False)]
             yield {**_without(choice, lacking), "model": name}
 
 
@@ -61,7 +61,7 @@ def plainest(choice: Choice, fails: Fails) -> Choice:
 
 def smallest(choice: Choice, fails: Fails) -> Choice:
     for axis in SIZES:
-        if axis not in choice and (axis == "ctx_size" or axis in parameters_of(choice["model"])):
+        if axis not in choice and axis in space.axes_of(choice["model"], False):
             smaller = ({**choice, axis: value} for value in _plainer_values(choice, axis))
             choice = next(filter(fails, smaller), choice)
     return choice

@@ -45,8 +45,18 @@ def _symptom(finding: Finding) -> Symptom:
     return Symptom(finding.kind, next((culprit.op for culprit in culprits_of([finding])), ""), twin)
 
 
-def symptoms(findings: Findings) -> list[Symptom]:
-    """The most telling first. What the --against engine has too is left out."""
+def is_refusal(finding: Finding) -> bool:
+    """An architecture states what it needs of a model's sizes in assertions, before any kernel runs."""
+    if not isinstance(finding, Interrupted) or finding.kind is Kind.HANG:
+        return False
+    asserted = re.match(r"(?!ggml-)[\w.-]+: GGML_ASSERT", _last_words(finding))
+    return finding.kind is Kind.ERROR or bool(asserted and finding.failure.chunks is None)
+
+
+def symptoms(findings: Findings, compared: bool) -> list[Symptom]:
+    """The most telling first. Where it was `compared` with another build, what that has too is left out."""
     order = (*_TELLING, *_IN_THE_LOGITS)
     failed = [each for found in findings.values() for each in found if each.kind in order and not each.older]
+    if not compared:  # or else the other build has run it
+        failed = [each for each in failed if not is_refusal(each)]
     return [_symptom(each) for each in sorted(failed, key=lambda each: order.index(each.kind))]

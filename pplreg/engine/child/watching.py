@@ -19,14 +19,16 @@ from pplreg.exact.error import measure_error
 
 _READ_AHEAD_BYTES = 1 << 30
 # These place or move the minus infinities that masks are made of.
-_MASKING_OPS = frozenset({"FILL", "DIAG_MASK_INF", "SET_ROWS", "CPY", "CONT", "CAST", "PAD", "CONCAT"})
+_MASKING_OPS = frozenset(
+    {"FILL", "DIAG_MASK_INF", "SET_ROWS", "CPY", "CONT", "CAST", "PAD", "CONCAT", "GET_ROWS"}
+)
 
 
 class Watcher(Hook):
     def __init__(self, library: Library, beat: Callable[[], None]) -> None:
         super().__init__(library)
         self._beat = beat
-        self._watch = Watch()
+        self._watch, self._masked_state = Watch(), False
         self._node: Node | None = None
         self._stream: IO[bytes] | None = None
         self._marker: mmap.mmap | None = None
@@ -35,7 +37,7 @@ class Watcher(Hook):
         self.sighting = Sighting()
 
     def start(self, watch: Watch) -> Self:
-        self._watch, self.sighting = watch, Sighting()
+        self._watch, self.sighting, self._masked_state = watch, Sighting(), False
         self._stream = self._marker = None
         if pipe := watch.send_to or watch.receive_from:
             self._stream = self._resources.enter_context(pipe.open("wb" if watch.send_to else "rb"))
@@ -79,7 +81,9 @@ class Watcher(Hook):
     def _look_for_nonfinite(self, node: Node, values: Array | None) -> None:
         if values is None or np.isfinite(values).all():
             return
-        masking = node.op in _MASKING_OPS or node.masks
+        # A state that starts as minus infinity is a mask too, in the sums and copies that it passes through.
+        self._masked_state |= node.op == "GET_ROWS"
+        masking = node.op in _MASKING_OPS or node.masks or self._masked_state
         bad = np.isnan(values) | (values == np.inf) if masking else ~np.isfinite(values)
         if bad.any():
             self.sighting.nonfinite = (node, measure_error(np.zeros_like(values), bad.astype(np.float32)))

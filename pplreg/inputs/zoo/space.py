@@ -7,7 +7,7 @@ from typing import Any
 from pplreg.core.case import FIXED
 from pplreg.core.models import WEIGHT_TYPES
 from pplreg.core.settings import CACHE_TYPES
-from pplreg.inputs.zoo.recipe import address_of, parameters_of, row_names
+from pplreg.inputs.zoo.recipe import address_of, parameters_of, recipe_of, row_names
 
 Keys = dict[str, Any]
 # The model's row, and a value for some axes. One that is left out has its plain value.
@@ -24,6 +24,9 @@ _MIXES = (
     "IQ2_S",
 )  # of types that others have
 _COPIES = ("tiny", "head128", "vocab150k")
+_OPTIONAL_TENSORS = ("biases", "scales", "fused_qkv")  # few other architectures load them
+_ROUTING = ("gating", "selection_bias", "normalized")  # most architectures fix them
+_BLOCKS = {"F": 1, "BF": 1, "NVFP4": 64, "Q2_0": 64, "Q1_0": 128, "IQ4_NL": 32, "IQ": 256, "TQ": 256}
 _SCORED = 24  # tokens; a ramp to 9 needs 45
 PLAIN_TYPES = ("F32", "F16", "Q8_0", "Q4_0")
 
@@ -86,18 +89,35 @@ def models() -> list[str]:
 
 @cache
 def axes_of(model: str, on_gpu: bool) -> list[str]:
-    own = parameters_of(model)
+    own, usual = set(parameters_of(model)), recipe_of(model).parameters
+    # Each kind of layer must be there, and an architecture either rotates whole heads or does not.
+    fixed = {"layers": len(usual["pattern"]) > 1, "rotated": usual["rotated"] == usual["head_size"]}
     lacks = {
         "swa_full": "window",
         "cpu_moe": "experts",
         "rope_scaling": "rotated",
         "cache_type_k": "kv_heads",
     }
+    fixed["head_size"] = recipe_of(model).architecture.startswith("deepseek4")  # a constant of the design
+    fixed |= dict.fromkeys(_ROUTING, recipe_of(model).architecture != "deepseek2")
+    fixed |= dict.fromkeys(_OPTIONAL_TENSORS, recipe_of(model).architecture != "llama")
     settings = [*SETTINGS, *(OFFLOAD if on_gpu else ())]
     return [
-        *(name for name in PARAMETERS if name in own),
+        *(name for name in PARAMETERS if name in own and not fixed.get(name)),
         *(name for name in settings if lacks.get(name, "seed") in own),
     ]
+
+
+def block_of(weight_type: str) -> int:
+    usual = 256 if "_K" in weight_type else 32
+    return next((size for start, size in _BLOCKS.items() if weight_type.startswith(start)), usual)
+
+
+def heads_fill_the_width(model: str) -> bool:
+    """Most architectures whose heads do so by default demand it."""
+    usual = (recipe := recipe_of(model)).parameters
+    attends = "head_size" in parameters_of(model) and recipe.architecture != "llama"
+    return bool(attends and usual["heads"] * usual["head_size"] == usual["width"])
 
 
 def keys_of(choice: Choice) -> Keys:

@@ -1,0 +1,93 @@
+"""Edits a checkout of the pinned engine as a contributor would, and reads what `check` says has run."""
+
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import pplreg
+from benchmarks.faults.engines import pinned_source
+from benchmarks.faults.planting import CPU, CUDA, OPS
+from pplreg.core.changes import Changes, State
+from pplreg.report import changed_code
+from pplreg.store.files import cache_dir, made_once
+
+_MOST_TIME_ON_COVERAGE = 1 / 3  # of the rest of a check
+
+
+class Trial(NamedTuple):
+    title: str
+    file: str
+    old: str  # its first occurrence is replaced
+    new: str
+    exit_code: int
+    kernel: str  # part of a name that must be in this state
+    state: State
+
+
+_THETA = "const float theta_scale = powf(freq_base, -2.0f/n_dims);"
+_STRIDE, _ANGLE = "const int32_t stride_x   = dst->op_params[0];", "const float theta_base = pos[i2]*"
+TRIALS = {
+    "cpu": (
+        Trial("an unreached kernel", OPS, _STRIDE, _STRIDE.replace(";", " + 1;"), 125, "conv_2d", "not-run"),
+        Trial(
+            "a harmless edit", OPS, _THETA, _THETA.replace("-2.0f/n_dims", "2.0f/-n_dims"), 0, "rope", "ran"
+        ),
+        Trial(
+            "one line more", OPS, _THETA, _THETA.replace("-2.0f/n_dims", "-(2.0f/n_dims)"), 0, "rope", "ran"
+        ),
+        Trial("a shared header", f"{CPU}/vec.h", "= 0.044715f;", "= 0.044715004f;", 0, "gelu", "ran"),
+    ),
+    "cuda": (
+        Trial(
+            "an unreached kernel", f"{CUDA}/conv2d.cu", "acc = 0.0f", "acc = 1.0f", 125, "conv2d", "not-run"
+        ),
+        Trial("a harmless edit", f"{CUDA}/rope.cu", _ANGLE, f"{_ANGLE[:-8]}abs(pos[i2])*", 0, "rope", "ran"),
+        Trial("one line more", f"{CUDA}/rope.cu", _ANGLE, f"{_ANGLE[:-8]}max(pos[i2], 0)*", 0, "rope", "ran"),
+        Trial("a shared header", f"{CUDA}/unary.cuh", "= 0.044715f;", "= 0.044715004f;", 0, "unary", "ran"),
+    ),
+}
+
+
+def _checkout() -> Path:
+    def create(target: Path) -> None:
+        shutil.copytree(pinned_source(), target)
+        identity = ["-c", "user.name=pplreg", "-c", "user.email=pplreg@example.invalid"]
+        for words in (
+            ["init", "-b", "master"],
+            ["add", "--all"],
+            [*identity, "commit", "-m", "The pinned engine"],
+        ):
+            subprocess.run(["git", "-C", target, *words], check=True, capture_output=True)
+
+    return made_once(cache_dir("faults") / "checkout", create)
+
+
+def _is_as_expected(trial: Trial, changes: Changes, exit_code: int) -> bool:
+    named = any(trial.kernel in kernel.name for kernel in changes.in_state(trial.state))
+    return named and exit_code == trial.exit_code
+
+
+def report(backend: str) -> bool:
+    checkout, met = _checkout(), []
+    os.environ["CMAKE_ARGS"] = "-DGGML_NATIVE=OFF" + " -DGGML_CUDA=ON" * (backend == "cuda")
+    for trial in TRIALS[backend]:
+        original = (path := checkout / trial.file).read_text()
+        path.write_text(original.replace(trial.old, trial.new, 1))
+        try:
+            started = time.monotonic()
+            result = pplreg.check(engine=checkout, against="master", backend=backend)
+            seconds = time.monotonic() - started
+        finally:
+            path.write_text(original)
+        if not (changes := result.changes):
+            raise SystemExit(pplreg.render(result))
+        share = changes.seconds / (seconds - changes.seconds)
+        met.append(_is_as_expected(trial, changes, result.exit_code))
+        met.append(trial.title != "one line more" or share <= _MOST_TIME_ON_COVERAGE)
+        print(f"\n{trial.title}: exit {result.exit_code}, {'right' if all(met[-2:]) else 'MISSED'}")
+        print(f"  {seconds:.0f} s, of which {changes.seconds:.0f} s on coverage: {share:.0%} more")
+        print("\n".join(f"  {line}" for line in changed_code.lines(changes)))
+    return all(met)
