@@ -1,4 +1,4 @@
-"""Changed kernels of GPUs: CUDA's by their compiled code, Vulkan's on a real driver, Metal's from the source."""
+"""Changed kernels of GPUs: CUDA's by their code, Vulkan's on a real driver, Metal's from the source."""
 
 import os
 import shutil
@@ -71,7 +71,8 @@ def test_a_metal_helper_leads_to_the_pipelines_that_use_it(tmp_path):
     )
     (kernel,) = callers.metal_kernels(tested, diff.edits(base, tested))
     assert (kernel.name, kernel.signs) == ("kernel_rope", {"kernel_rope_f16", "kernel_rope_*"})
-    line = "ggml_metal_library_compile_pipeline: compiling pipeline: base = 'kernel_rope_f16', name = 'kernel_rope_f16_n=4'"
+    line = "ggml_metal_library_compile_pipeline: compiling pipeline: "
+    line += "base = 'kernel_rope_f16', name = 'kernel_rope_f16_n=4'"
     assert log.pipelines(line) == ["kernel_rope_f16"]
 
 

@@ -104,7 +104,8 @@ def report_explore(bugs: Sequence[Bug], bench: Bench, seed: int) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             with switched_on(bug):
                 result = pplreg.explore(duration=seconds, seed=seed, output=folder, fail_fast=True, **build)
-            assert (tally := result.exploration) is not None
+            tally = result.exploration
+            assert tally is not None
             news = [
                 each for each, case in zip(tally.discoveries, result.cases, strict=True) if not case.known
             ]
