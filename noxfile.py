@@ -1,4 +1,4 @@
-"""nox -s perplexity | refresh | tests | lint | faults | reach | bench. Arguments go after `--`."""
+"""The gate, its commands, the tests and the benchmarks. `nox -l` lists them; arguments go after `--`."""
 
 import argparse
 import hashlib

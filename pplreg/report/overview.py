@@ -88,14 +88,21 @@ def names(cases: Sequence[CaseResult]) -> str:
     return listed([case.id for case in cases], 4 if len(cases) <= 4 else 2)
 
 
+def _family(case: CaseResult) -> str:
+    """Of a skipped case, a reader asks what it needs."""
+    if case.verdict is Verdict.SKIPPED and case.evidence:
+        return f"for want of {case.evidence[0].removeprefix('needs ').partition(',')[0]}"
+    return case.family or "others"
+
+
 def families(cases: Sequence[CaseResult]) -> list[str]:
     """A sentence for each verdict."""
     by_status: dict[str, Counter[str]] = {}
     for case in cases:
         status = "failing" if case.exit_code == 1 else "known" if case.known else figures.status(case)
-        by_status.setdefault(status, Counter())[case.family or "others"] += 1
+        by_status.setdefault(status, Counter())[_family(case)] += 1
     return [
-        f"{counts.total()} {status}: {listed([f'{name} {count}' for name, count in counts.most_common()], 7)}"
+        f"{counts.total()} {status}: {listed([f'{count} {name}' for name, count in counts.most_common()], 7)}"
         for status, counts in by_status.items()
     ]
 
