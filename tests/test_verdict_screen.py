@@ -17,7 +17,8 @@ def suite(failing=0):
     real = [samples.identical(f"real-{n}").model_copy(update={"random_weights": None}) for n in range(15)]
     wrong, same = samples.regressed(), samples.identical()
     zoo = [
-        generated((wrong if n < failing else same).model_copy(update={"id": f"zoo-{n}"}), n) for n in range(380)
+        generated((wrong if n < failing else same).model_copy(update={"id": f"zoo-{n}"}), n)
+        for n in range(380)
     ]
     return samples.with_cases(*real, *zoo, *(samples.skipped(f"gpu-{n}") for n in range(20)))
 

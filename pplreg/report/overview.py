@@ -101,10 +101,12 @@ def families(cases: Sequence[CaseResult]) -> list[str]:
     for case in cases:
         status = "failing" if case.exit_code == 1 else "known" if case.known else figures.status(case)
         by_status.setdefault(status, Counter())[_family(case)] += 1
-    return [
-        f"{counts.total()} {status}: {listed([f'{count} {name}' for name, count in counts.most_common()], 7)}"
-        for status, counts in by_status.items()
-    ]
+    sentences = []
+    for status, counts in by_status.items():
+        total = f"{counts.total()} {status}"
+        parts = listed([f"{count} {name}" for name, count in counts.most_common()], 7)
+        sentences.append(total if parts == total else f"{total}: {parts}")
+    return sentences
 
 
 def exploration(result: Result) -> list[str]:
