@@ -14,6 +14,7 @@ from pplreg.core.runs import AuditRequest
 from pplreg.exact import products
 from pplreg.exact.call import Call, Operand
 from pplreg.exact.chain import Chain, Step, View
+from pplreg.exact.rounding import to_bfloat
 from pplreg.exact.table import DEFINITIONS
 from pplreg.inputs.identity import stored_tensors
 from pplreg.inputs.suite import single_case
@@ -186,3 +187,10 @@ def test_a_gpu_may_multiply_in_bfloat16_where_the_model_asks_for_it(parameters, 
     product = replace(call("MUL_MAT", [weights, x], (1, 1, 64, 64), parameters), backend="cuda")
     weights, x = (values.astype(ml_dtypes.bfloat16).astype(float) for values in (weights, x))
     assert (deviation(product, (x @ weights.T).astype(ml_dtypes.bfloat16).astype(float)).excess < 1) == sound
+
+
+def test_bfloat16_is_rounded_as_ml_dtypes_rounds_it():
+    random = np.random.default_rng(0)
+    ties = np.arange(512, 1024) / 2
+    values = np.float32([*(random.normal(size=5000) * 10.0 ** random.integers(-20, 20, 5000)), *ties, 0])
+    assert np.array_equal(to_bfloat(values), values.astype(ml_dtypes.bfloat16).astype(np.float32))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 
-import ml_dtypes
 import numpy as np
 
 from pplreg.core.trace import Array
@@ -98,6 +97,12 @@ def _in_eight_bits(x: Array, size: int) -> Array:
     return np.asarray(np.round(blocks / step) * stored).reshape(x.shape)
 
 
+def to_bfloat(x: Array) -> Array:
+    """ml_dtypes does this too, but each of the engine's processes would take two seconds to import it."""
+    fraction, exponent = np.frexp(x)
+    return np.asarray(np.ldexp(np.round(fraction * 256) / 256, exponent))
+
+
 def _less_offset(weights: Array, type_name: str) -> Array:
     blocks = _blocks(weights, 16 if type_name == "q2_K" else _BLOCK)
     low, high = blocks.min(-1, keepdims=True), blocks.max(-1, keepdims=True)
@@ -111,16 +116,12 @@ Method = tuple[str, Array, Callable[[Array], Array] | None]
 
 def methods(call: Call, x: Array, type_name: str) -> Iterator[Method]:
     """The known ways to round the activations of a product. The first is the usual one for that type."""
-    half = ("16-bit", np.float16)
-    bfloat = ("bfloat16", ml_dtypes.bfloat16)
-    if type_name in _FLOATS:
-        coarse = _in_bfloat(call, type_name) or type_name == "f8_e4m3"
-        for name, narrow in (bfloat, half) if coarse else (half,):
-            yield name, x.astype(narrow).astype(x.dtype), None
-        return
-    for size in dict.fromkeys(math.gcd(x.shape[-1], size) for size in (_BLOCK, 256, 128, 64, 0)):
-        rounded, name = _in_eight_bits(x, size), f"8-bit/{size}"
-        yield name, rounded, None
-        if call.half_arithmetic and type_name in _WITH_OFFSET and size <= 64:
-            yield f"{name}+sums", rounded, lambda weights: _less_offset(weights, type_name)
-    yield half[0], x.astype(np.float16).astype(x.dtype), None
+    if type_name not in _FLOATS:
+        for size in dict.fromkeys(math.gcd(x.shape[-1], size) for size in (_BLOCK, 256, 128, 64, 0)):
+            rounded, name = _in_eight_bits(x, size), f"8-bit/{size}"
+            yield name, rounded, None
+            if call.half_arithmetic and type_name in _WITH_OFFSET and size <= 64:
+                yield f"{name}+sums", rounded, lambda weights: _less_offset(weights, type_name)
+    elif _in_bfloat(call, type_name) or type_name == "f8_e4m3":
+        yield "bfloat16", to_bfloat(x), None
+    yield "16-bit", x.astype(np.float16).astype(x.dtype), None

@@ -63,7 +63,7 @@ def mismatch(name: str, asked: object, got: object, error: type[PplregError] = P
 
 
 def _buffer_backends(log: str, kind: str) -> set[str]:
-    return {backend_of(name) for name in re.findall(rf"(\S+) +{kind} buffer size", log)}
+    return {backend_of(name) for name in re.findall(rf"(?<!\S)(\S+) +{kind} buffer size", log)}
 
 
 def load_refusal(log: str, path: Path) -> PplregError:

@@ -10,6 +10,7 @@ from pplreg.core.trace import Array
 WINDOW, OVERLAP = 1 << 15, 1 << 12  # characters
 _EDGE = 128  # tokens at the end of a window, which its cut may have changed
 _ANCHOR = 128  # tokens before those, which the next window must repeat
+_USUALLY_ENOUGH = 2  # windows
 _THREADS = 4
 
 Tokenizer = Callable[[str], Array]
@@ -17,9 +18,9 @@ Tokenizer = Callable[[str], Array]
 
 def _windows(tokenizer: Tokenizer, text: str) -> Iterator[Array]:
     starts = range(0, max(len(text) - OVERLAP, 1), WINDOW - OVERLAP)
-    yield tokenizer(text[:WINDOW])
+    yield from (tokenizer(text[start : start + WINDOW]) for start in starts[:_USUALLY_ENOUGH])
     with ThreadPoolExecutor(_THREADS) as pool:
-        for at in range(1, len(starts), _THREADS):
+        for at in range(_USUALLY_ENOUGH, len(starts), _THREADS):
             yield from pool.map(
                 tokenizer, [text[start : start + WINDOW] for start in starts[at : at + _THREADS]]
             )
