@@ -14,7 +14,7 @@ from pplreg.cli.parser import make_parser
 
 ROOT = Path(__file__).parent.parent
 MEASURE = "./.github/actions/measure"
-COMMANDS = {"perplexity": "check", "refresh": "refresh", "variance": "variance"}
+COMMANDS = {"perplexity": "check", "refresh": "refresh", "variance": "variance", "explore": "explore"}
 NEED_WRITE_ACCESS = {"push", "schedule", "workflow_dispatch"}
 STAND_IN = """#!/bin/bash
 printf '%s\\0' "$@" >> "$RUNNER_TEMP/calls"; echo >> "$RUNNER_TEMP/calls"
@@ -70,7 +70,9 @@ def matrix_rows(job):
     rows = matrix.get("include") or [
         dict(zip(axes, r, strict=True)) for r in itertools.product(*axes.values())
     ]
-    return [{f"matrix.{key}": value for key, value in row.items()} for row in rows]
+    return [
+        {f"matrix.{key}": value for key, value in row.items()} | {"github.run_number": "7"} for row in rows
+    ]
 
 
 class Runner:

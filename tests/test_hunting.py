@@ -68,7 +68,8 @@ def test_a_race_that_spares_a_first_context_is_found_with_its_switch(hunt):
 
 def test_a_hung_child_is_killed_and_the_hunt_goes_on(hunt):
     done = hunt("variance", "hang", "--runs", 8, "--timeout", 1.5)
-    assert (done.code, done.case()["verdict"]) == (1, "hung") and "4 of 8 passes hung (50%)" in done.out
+    assert (done.code, done.case()["verdict"]) == (1, "hung") and "3 of 8 passes hung (38%)" in done.out
+    assert "takes more --runs" not in done.out
 
 
 def test_a_case_can_allow_some_variance(hunt):

@@ -56,7 +56,7 @@ def test_a_macs_build_is_found_and_loaded(cli, suite, mac, folder):
 
 def test_a_macs_stale_build_is_refused(cli, mac):
     (mac / "ggml/src/ggml-cpu/ops.cpp").write_text("// edited")
-    assert "ops.cpp is newer than libggml-cpu," in cli("doctor", "--engine", mac).out
+    assert "ops.cpp is newer than the libraries" in cli("doctor", "--engine", mac).out
 
 
 def test_a_macs_backends_are_linked_or_loadable(mac):

@@ -99,7 +99,7 @@ def test_markdown_folds_many_passes_but_no_failure():
     passes = [CaseResult(id=f"case{at}", verdict=Verdict.IDENTICAL) for at in range(30)]
     page = parse_markdown(samples.with_cases(*passes, samples.regressed()))
     assert [row[0] for row in rows(page.find("table"))] == ["wrong"]
-    assert "30 identical: others 30" in "".join(texts(page, "pre"))
+    assert "30 identical: 30 others" in "".join(texts(page, "pre"))
 
 
 def test_markdown_fits_a_comment_and_says_what_it_left_out():

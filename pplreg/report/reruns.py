@@ -26,11 +26,8 @@ def _conditions(reruns: Reruns) -> list[str]:
         return [f"passes that differed: {told}"] if told else []
     tried = ", ".join(f"{count} {_CONDITIONS[name]}" for name, (count, _) in counts)
     untried = ", or ".join(text for name, text in _CONDITIONS.items() if name not in dict(counts))
-    return (
-        [f"passes tried: {tried}" + f"; none {untried}, which takes more --runs" * bool(untried)]
-        if tried
-        else []
-    )
+    why = "" if reruns.hangs or reruns.crashes else ", which takes more --runs"
+    return [f"passes tried: {tried}" + f"; none {untried}{why}" * bool(untried)] if tried else []
 
 
 def describe(reruns: Reruns) -> list[str]:
