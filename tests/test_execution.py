@@ -61,8 +61,9 @@ def test_bits_and_verdicts_follow_neither_the_order_nor_the_workers(cli, six_cas
     defaults, *cases = Path("suite.toml").read_text().split("[[case]]")
     Path("suite.toml").write_text("[[case]]".join([defaults, *reversed(cases)]))
     assert without_timings(cli("check", *options, "--jobs", 1, fault=fault)) == without_timings(alone)
-    stopped = [cli("check", *options, "--fail-fast", "--jobs", n, fault=fault).verdicts for n in (1, 2)]
-    assert stopped[0] == stopped[1] and len(stopped[0]) == 1
+    stopped = [cli("check", *options, "--fail-fast", "--jobs", n, fault=fault) for n in (1, 2)]
+    assert stopped[0].verdicts == stopped[1].verdicts and len(stopped[0].verdicts) == 1
+    assert "short of memory" not in stopped[1].out
 
 
 @needs_two_cores

@@ -170,7 +170,8 @@ class Executor:
                 return work(worker)
         except PplregError as error:
             failure = failure_of(error)
-            if not _SHORT_OF_MEMORY.search(" ".join((failure.cause, *failure.log))):
+            # A stopped pool kills its processes, as a lack of memory does.
+            if self._pool.stopped or not _SHORT_OF_MEMORY.search(" ".join((failure.cause, *failure.log))):
                 raise
         # The estimate may be too low, and a verdict must not depend on what else was loaded.
         self._note("a run was short of memory, so it was tried again with nothing else loaded")

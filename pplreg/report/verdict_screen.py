@@ -82,7 +82,8 @@ class Screen:
         if self.folded and rest:
             random = sum(bool(case.random_weights) for case in rest)
             kinds = f" ({random} with random weights)" * bool(random)
-            yield f"{changed_code.counted(len(rest), 'more case')}{kinds}, by family; -v shows all:", None
+            counted = changed_code.counted(len(rest), "more case" if shown else "case")
+            yield f"{counted}{kinds}, by family; -v shows all:", None
             for text in overview.families(rest):
                 yield from (
                     (part, None)
