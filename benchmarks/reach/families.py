@@ -274,6 +274,24 @@ FAMILIES = (
         },
         {"model": "qwen3", "?hidden": 64, "parity": ["cpu", "whole-chunk"]},
     ),
+    # Attention sees the cells in use, in steps of 256. Below that size, every cache looks full.
+    Family(
+        "part-full",
+        "Several sequences whose caches have room left, so that attention reads them with gaps between",
+        {
+            "type": {
+                **_FLASH,
+                **{name: {"cache_type_k": name, "cache_type_v": name} for name in ("q8_0", "q4_0", "bf16")},
+            },
+            "model": {
+                "llama": {"?layers": 1},
+                "qwen3": {"model": "qwen3", "?layers": 1},
+                "gpt-oss": {"model": "gpt-oss", "swa_full": True},
+            },
+            "step": _steps("step1 step12"),
+        },
+        _sequences(2, ctx_size=264, batch_size=528, score_from=240, parity=["cpu", "alone"]),
+    ),
     Family(
         "routing",
         "A way to choose experts",
