@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from benchmarks.faults import (
+    cost,
     edits,
     engines,
     erratic,
@@ -32,12 +33,12 @@ GROUPS = {
 REAL = {"bugs known beforehand": (known_bugs.BUGS, 1.0), "bugs found later": (later_bugs.BUGS, 0.8)}
 PLANTED = (*(change for changes, _ in GROUPS.values() for change in changes), *erratic.CHANGES)
 BUGS = tuple(bug for bugs, _ in REAL.values() for bug in bugs)
-EVERYTHING: tuple[Change | Bug, ...] = (*PLANTED, *on_cuda.CHANGES, *BUGS)
+EVERYTHING: tuple[Change | Bug, ...] = (*PLANTED, *on_cuda.CHANGES, cost.LAST_BIT, *BUGS)
 NAMES = [each.name for each in EVERYTHING]
 TOOLS = ("pplreg", *peers.NAMES)
 PLAIN_RULES = (0.01, 0.02)
 LOCATE_TARGET = 0.9
-PARTS = ("gate", "gate-elsewhere", "bugs", "explore", "edits", "variance", "locate", "locate-beside")
+PARTS = ("gate", "gate-elsewhere", "bugs", "cost", "explore", "edits", "variance", "locate", "locate-beside")
 
 
 @cache
@@ -150,12 +151,13 @@ def main() -> int:
             recorded, title = gate.elsewhere(built()), f"{title}, with another platform's baselines"
             met.append(report_gate(title, faults, target, recorded, fail_fast=True))
     if "edits" in parts:
-        met.append(edits.report(arguments.backend))
-    if {"bugs", "explore"} & set(parts):
+        met.append(edits.report(arguments.backend, arguments.select))
+    if {"bugs", "cost", "explore"} & set(parts):
         engine = arguments.engine or (built("-DGGML_CUDA=ON") if arguments.backend == "cuda" else built())
         bench = real_bugs.Bench(engine, arguments.backend, tuple(arguments.select))
         own = [bug for bug in BUGS if bug.name in names and bug.backend == bench.backend]
         met += report_bugs(own, bench, names, arguments.tool or TOOLS) if "bugs" in parts else []
+        met += [cost.report(engine, bench.backend)] if "cost" in parts else []
         met += [real_bugs.report_explore(own, bench, arguments.seed)] if "explore" in parts else []
     if "variance" in parts:
         met.append(report_variance(chosen, built()))

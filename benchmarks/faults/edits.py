@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,6 +47,7 @@ TRIALS = {
         ),
         Trial("a harmless edit", f"{CUDA}/rope.cu", _ANGLE, f"{_ANGLE[:-8]}abs(pos[i2])*", 0, "rope", "ran"),
         Trial("one line more", f"{CUDA}/rope.cu", _ANGLE, f"{_ANGLE[:-8]}max(pos[i2], 0)*", 0, "rope", "ran"),
+        Trial("host code", f"{CUDA}/rope.cu", "-2.0f / n_dims", "2.0f / -n_dims", 0, "rope", "ran"),
         Trial("a shared header", f"{CUDA}/unary.cuh", "= 0.044715f;", "= 0.044715004f;", 0, "unary", "ran"),
     ),
 }
@@ -70,15 +72,16 @@ def _is_as_expected(trial: Trial, changes: Changes, exit_code: int) -> bool:
     return named and exit_code == trial.exit_code
 
 
-def report(backend: str) -> bool:
+def report(backend: str, select: Sequence[str] = ()) -> bool:
     checkout, met = _checkout(), []
-    os.environ["CMAKE_ARGS"] = "-DGGML_NATIVE=OFF" + " -DGGML_CUDA=ON" * (backend == "cuda")
+    options = "-DGGML_NATIVE=OFF" + " -DGGML_CUDA=ON" * (backend == "cuda")
+    os.environ["CMAKE_ARGS"] = f"{options} {os.environ.get('CMAKE_ARGS', '')}"
     for trial in TRIALS[backend]:
         original = (path := checkout / trial.file).read_text()
         path.write_text(original.replace(trial.old, trial.new, 1))
         try:
             started = time.monotonic()
-            result = pplreg.check(engine=checkout, against="master", backend=backend)
+            result = pplreg.check(engine=checkout, against="master", backend=backend, select=select)
             seconds = time.monotonic() - started
         finally:
             path.write_text(original)

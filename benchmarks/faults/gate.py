@@ -66,7 +66,7 @@ def elsewhere(engine: Path) -> Path:
 def score(change: Change, engine: Path, recorded: Path, fail_fast: bool) -> Score:
     options = Options.of(engine=engine, baselines=recorded, backend="cpu", threads=1, fail_fast=fail_fast)
     first = GENERATED if fail_fast else ()
-    with switched_on(change), Workspace(options) as workspace:
+    with switched_on(change.name), Workspace(options) as workspace:
         suite = replace(SUITE, built_in=False)  # or the shipped baselines would stand in
         gate = Gate(workspace, suite, diagnose=False, first=first, checks=_CHECKS, cached_roles=list(Role))
         result = check(workspace, suite, gate)

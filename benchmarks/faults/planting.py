@@ -122,8 +122,8 @@ class Bug:
 
 
 @contextmanager
-def switched_on(change: Change | Bug) -> Iterator[None]:
-    os.environ["PLANTED"] = change.name
+def switched_on(*names: str) -> Iterator[None]:
+    os.environ["PLANTED"] = ",".join(names)
     try:
         yield
     finally:

@@ -57,7 +57,7 @@ class Bench:
     def gate(self, bug: Bug) -> tuple[str, str]:
         """The outcome, and what shows that the bug fires."""
         before = _bits(self.unchanged)
-        with switched_on(bug):
+        with switched_on(bug.name):
             result = self.check()
             witnessed = self._witness(bug) if bug.witness and result.exit_code != 1 else None
         if failed := next((case for case in result.cases if case.exit_code == 1), None):
@@ -76,7 +76,7 @@ def _fails_anyway(name: str, bench: Bench, ops: tuple[str, ...]) -> bool:
 
 
 def _peer(name: str, bench: Bench, bug: Bug) -> str:
-    with switched_on(bug):
+    with switched_on(bug.name):
         if not peers.fails(name, bench.engine, bench.backend, bug.ops):
             return "missed"
     return "fails anyway" if _fails_anyway(name, bench, bug.ops if name == peers.BY_OP else ()) else "caught"
@@ -102,7 +102,7 @@ def report_explore(bugs: Sequence[Bug], bench: Bench, seed: int) -> bool:
     build = {"engine": bench.engine, "backend": bench.backend}
     for bug in bugs:
         with tempfile.TemporaryDirectory() as folder:
-            with switched_on(bug):
+            with switched_on(bug.name):
                 result = pplreg.explore(duration=seconds, seed=seed, output=folder, fail_fast=True, **build)
             tally = result.exploration
             assert tally is not None
@@ -122,7 +122,7 @@ def report_explore(bugs: Sequence[Bug], bench: Bench, seed: int) -> bool:
 
 def report_change(change: Change, bench: Bench) -> bool:
     """For a change that is planted where the shipped baselines must serve."""
-    with switched_on(change):
+    with switched_on(change.name):
         result = bench.check()
     named = [culprit.op for culprit in result.culprits]
     print(f"{change.name:30}{change.kind:10}{figures.tally(result)} {' '.join(named)}", flush=True)
