@@ -64,6 +64,8 @@ def _pattern(everything: Sequence[Pass]) -> Pattern | None:
         "state-leak": lambda each: each.place,
         "per-process": lambda each: each.process,
     }
+    if {each.digest for each in everything} != {each.digest for each in passes}:
+        del causes["first-pass"]  # a later context would be either cold or warm, and give no third outcome
     for pattern, cause in causes.items():
         if _explained_by(passes, cause):
             return pattern
