@@ -112,8 +112,9 @@ def report_explore(bugs: Sequence[Bug], bench: Bench, seed: int) -> bool:
             own = [each for each in news if pplreg.check(each.suite, **build).exit_code != 1]
         found += bool(own)
         told = "; ".join(f"{each.cause}, with {each.trigger}" for each in own or news)
+        outcome = f"found at {own[0].seconds:.0f} s" if own else "MISSED"
         print(
-            f"{bug.name:30}{'found' if own else 'MISSED':8}{tally.seconds:5.0f} s{tally.judged:5}  {told}",
+            f"{bug.name:30}{outcome:16}{tally.seconds:4.0f} s in all,{tally.judged:4} cases  {told}",
             flush=True,
         )
     print(f"explore found {found} of {len(bugs)}")

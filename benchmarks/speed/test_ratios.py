@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pplreg
@@ -69,14 +70,14 @@ def test_beside_llama_bench(workspace, gpu, timed, slower, target):
     model = workspace.models.get(MODEL, RUN["quantize"]).path
 
     def rates(**variables):
-        command = [folder / "llama-bench", "-m", model, "-p", "128", "-n", "128", "-r", "200", "-o", "json"]
-        done = subprocess.run(command, env=os.environ | variables, capture_output=True, check=True)
-        return [row["avg_ts"] for row in json.loads(done.stdout)]
+        command = [folder / "llama-bench", "-m", model, "-p", "128", "-n", "128", "-r", "50", "-o", "json"]
+        variables["LD_LIBRARY_PATH"] = f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+        output = subprocess.check_output(command, env=os.environ | variables)
+        return np.array([np.median(row["samples_ts"]) for row in json.loads(output)])
 
-    theirs = [
-        slow / usual
-        for slow, usual in zip(rates(LD_PRELOAD=f"{slower}/lib/libggml-base.so"), rates(), strict=True)
-    ]
+    rounds = [rates(LD_PRELOAD=f"{slower}/lib/libggml-base.so") / rates() for _ in range(5)]
+    print("llama-bench's ratios in each round:", np.round(rounds, 3).tolist())
+    theirs = np.median(rounds, axis=0).tolist()
     ours = [each.ratio for each in timed(slower, duration=20).speeds if each.regime != "small batches"]
     told = ", ".join(f"{own:.3f} beside {other:.3f}" for own, other in zip(ours, theirs, strict=True))
     target(

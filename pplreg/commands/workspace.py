@@ -37,11 +37,11 @@ class Workspace:
             self.notes.append(text)
             self.progress.note(text)
 
-    def open_pool(self, jobs: int) -> EnginePool:
+    def open_pool(self, jobs: int, shares_cores: bool = False) -> EnginePool:
         engine = self.engines.tested
         host, device = available_memory(), engine.free_device_memory() if engine.gpus else 0
         self._pool = EnginePool(
-            Capacity(jobs, fast_cores(), int(_MEMORY_SHARE * host), int(_MEMORY_SHARE * device))
+            Capacity(jobs, fast_cores(), int(_MEMORY_SHARE * host), int(_MEMORY_SHARE * device), shares_cores)
         )
         return self._pool
 

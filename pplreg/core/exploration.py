@@ -12,6 +12,7 @@ class Discovery(Record):
     cause: str
     trigger: str  # what that case has beyond a plain one
     failures: int = 1  # how many draws had this cause
+    seconds: float = 0  # into the search, when the first of them failed
     suite: str  # the files that were written
     report: str
 

@@ -1,7 +1,9 @@
 """Turns run requests into runs: each once, on any process of the pool."""
 
+import math
 import re
 import threading
+import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -75,7 +77,10 @@ class Executor:
         engines: Callable[[Role], Engine],
         note: Callable[[str], None],
         cached_roles: Collection[Role],
+        fresh: bool = False,
     ) -> None:
+        """If it is `fresh`, it uses no process that has been started before it."""
+        self._since = time.monotonic() if fresh else -math.inf
         self._pool, self.engines, self._note, self._cached_roles = pool, engines, note, cached_roles
         self._lock = threading.Lock()
         self._outcomes: dict[RunRequest | AuditRequest, Future[Any]] = {}
@@ -164,7 +169,7 @@ class Executor:
             self._note(f"the reference engine's runs were not kept: {str(error).rpartition(': ')[2]}")
 
     def _on_pool(self, request: RunRequest, lane: Lane, work: Callable[[Worker], T]) -> T:
-        need = replace(need_of(request, self.engines(request.role)), lane=lane)
+        need = replace(need_of(request, self.engines(request.role)), lane=lane, started_after=self._since)
         try:
             with self._pool.lease(need) as worker:
                 return work(worker)

@@ -1,6 +1,7 @@
 """Shares the machine's cores and memory among engine processes, which it keeps for the next run."""
 
 import itertools
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from pplreg.engine.worker import Variables, Worker
 Lane = Literal["plain", "turns", "audit", "long"]
 MOST_ON_A_GPU: dict[Lane, int] = {"plain": 3, "turns": 2, "audit": 6}
 _LONG_SHARE = 0.7  # of the cores, for long runs on the CPU beside a GPU; the rest keep the GPU busy
+_SLEEPING = (("OMP_WAIT_POLICY", "passive"),)
 _SPARE_PROCESSES = 4  # beyond two for each job: those of other engines, backends and variables
 
 
@@ -25,6 +27,7 @@ class Capacity:
     cores: int
     host_bytes: int
     device_bytes: int
+    shares_cores: bool = False  # OpenMP's threads then sleep while they wait, and runs may exceed the cores
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Need:
     device_bytes: int = 0
     model: object = None  # a process that has it loaded is preferred
     avoid_process: int | None = None
+    started_after: float = -math.inf  # on the monotonic clock
     lane: Lane = "plain"
     alone: bool = False  # nothing else may be loaded meanwhile
 
@@ -55,19 +59,11 @@ class EnginePool:
         self._waiting: dict[int, Need] = {}
         self._busy: dict[Worker, Need] = {}
         self._idle: dict[Worker, Need] = {}  # with what each last held, the longest idle first
-        self._retired: set[Worker] = set()
         self._stopped = False
 
     @property
     def stopped(self) -> bool:
         return self._stopped
-
-    def retire(self) -> None:
-        """Every later run gets a process that was started after this."""
-        with self._changed:
-            self._retired = set(self._busy)
-            while self._idle:
-                self._idle.popitem()[0].close()
 
     @contextmanager
     def lease(self, need: Need) -> Iterator[Worker]:
@@ -87,7 +83,7 @@ class EnginePool:
         finally:
             with self._changed:
                 del self._busy[worker]
-                if self._stopped or worker in self._retired:
+                if self._stopped:
                     worker.close()
                 elif worker.alive:
                     self._idle[worker] = need
@@ -114,7 +110,7 @@ class EnginePool:
         together = [need, *self._busy.values()]
         return not self._busy or (
             len(together) <= self.capacity.jobs
-            and sum(each.cores for each in together) <= self.capacity.cores
+            and (self.capacity.shares_cores or sum(each.cores for each in together) <= self.capacity.cores)
             and self._has_memory(together)
         )
 
@@ -140,13 +136,14 @@ class EnginePool:
             for worker, last in self._idle.items()
             if (last.engine, last.on_cpu, last.env) == (need.engine, need.on_cpu, need.env)
             and worker.pid != need.avoid_process
+            and worker.started > need.started_after
         ]
         loaded = [worker for worker in suitable if self._idle[worker].model == need.model]
         chosen = next(iter(loaded or suitable), None)
         if chosen:
             del self._idle[chosen]
         self._make_room(need)
-        return chosen or need.engine.worker(need.on_cpu, need.env)
+        return chosen or need.engine.worker(need.on_cpu, need.env + _SLEEPING * self.capacity.shares_cores)
 
     def _make_room(self, need: Need) -> None:
         """An idle process still holds its model."""

@@ -1,6 +1,7 @@
 """One engine process, and what can be asked of it."""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -40,7 +41,7 @@ class Worker(Child):
         injected = {"CUDA_INJECTION64_PATH": str(cupti)} if cupti else {}
         super().__init__(launch, {**dict(env), **(HIDE_GPUS if on_cpu else injected)}, timeout)
         self._traced = launch.tracers is not None
-        self.on_cpu, self.env = on_cpu, env
+        self.on_cpu, self.env, self.started = on_cpu, env, time.monotonic()
 
     def tokenize(self, model: Path, text: str, needed: int | None) -> Array:
         with _not_the_kernels("tokenizing", "Check the model's vocabulary and the text, or raise --timeout."):

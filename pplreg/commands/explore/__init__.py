@@ -5,7 +5,8 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -16,7 +17,7 @@ from pplreg.commands.coverage.probing import Prober
 from pplreg.commands.explore.bench import Bench
 from pplreg.commands.explore.draws import case_of, choice_like, draws
 from pplreg.commands.explore.finder import Finder
-from pplreg.commands.explore.symptom import is_refusal
+from pplreg.commands.explore.symptom import Symptom, is_refusal
 from pplreg.commands.workspace import Workspace
 from pplreg.core.errors import PplregError, UsageError
 from pplreg.core.exploration import Discovery, Exploration
@@ -31,6 +32,7 @@ from pplreg.judge.decide import is_fault
 DEFAULT_DURATION, DEFAULT_FOLDER = 600.0, Path("pplreg-findings")
 _MOST_JOBS, _SECONDS_BETWEEN_LINES = 16, 30
 _HOPELESS_REFUSALS = 25  # with not one case judged
+_Failure = tuple[Choice, Symptom, float]  # with the seconds into the search
 
 
 def _favoured(workspace: Workspace) -> list[Choice]:
@@ -52,11 +54,19 @@ def _favoured(workspace: Workspace) -> list[Choice]:
 
 
 class _Search:
-    def __init__(self, workspace: Workspace, bench: Bench, finder: Finder, tally: Exploration) -> None:
+    def __init__(
+        self, workspace: Workspace, bench: Bench, finder: Finder, tally: Exploration, duration: float
+    ) -> None:
         self._workspace, self._bench, self._finder, self._tally = workspace, bench, finder, tally
         self._lock, self._following_up = threading.Lock(), threading.Lock()
-        self._told = time.monotonic()
+        self._started = self._told = time.monotonic()
+        self._deadline = self._started + duration
         self._ops, self._architectures = set[str](), set[str]()
+        self._failures, self._likely_known = deque[_Failure](), deque[_Failure]()
+
+    @property
+    def seconds(self) -> float:
+        return round(time.monotonic() - self._started, 1)
 
     def _count(self, choice: Choice, findings: Findings) -> None:
         tally, first = self._tally, findings["scoring"][0]
@@ -85,24 +95,47 @@ class _Search:
             f"pairs of an op and a type; findings: {len(tally.discoveries)}"
         )
 
-    def work(self, choices: Iterator[Choice], deadline: float) -> None:
-        tally, stops_early = self._tally, self._workspace.options.fail_fast
-        while time.monotonic() < deadline and not (stops_early and self._finder.has_news):
+    def _is_over(self) -> bool:
+        return time.monotonic() > self._deadline or (
+            self._workspace.options.fail_fast and self._finder.has_news
+        )
+
+    def _follow_up(self, failures: deque[_Failure], stops: Callable[[], bool]) -> None:
+        """One job at a time, so that two failures of one cause are not both shrunk."""
+        while failures and not stops() and self._following_up.acquire(blocking=False):
+            try:
+                if failures:
+                    choice, symptom, seconds = failures.popleft()
+                    outcome = self._finder.follow_up(choice, symptom)
+                    with self._lock:
+                        self._tally.undecided += outcome is False
+                        if isinstance(outcome, Discovery):
+                            outcome.seconds = seconds
+                            self._tally.discoveries.append(outcome)
+            finally:
+                self._following_up.release()
+
+    def work(self, choices: Iterator[tuple[int, Choice]]) -> None:
+        while not self._is_over():
             with self._lock:
-                choice = next(choices)
+                number, choice = next(choices)
             case = case_of(choice)
             assert case is not None
-            findings = self._bench.examine(case)
+            findings = self._bench.screen(case, number)
             with self._lock:
                 self._count(choice, findings)
                 self._show_progress()
             if found := self._bench.symptoms(findings):
-                with self._following_up:  # so that two failures of one cause are not both shrunk
-                    if self._finder.has_news and (stops_early or time.monotonic() > deadline):
-                        return
-                    outcome = self._finder.follow_up(choice, found[0])
-                    tally.discoveries += [outcome] if isinstance(outcome, Discovery) else []
-                    tally.undecided += outcome is False
+                queue = self._likely_known if self._finder.looks_known(choice, found[0]) else self._failures
+                queue.append((choice, found[0], self.seconds))
+            self._follow_up(self._failures, lambda: self._finder.has_news and self._is_over())
+
+    def finish(self) -> None:
+        """Known faults have waited, as shrinking them would take the search's time."""
+        self._follow_up(self._failures, lambda: self._finder.has_news)
+        self._follow_up(
+            self._likely_known, lambda: self._workspace.options.fail_fast and self._finder.has_news
+        )
 
 
 def explore(workspace: Workspace, duration: float | None, seed: int | None, folder: Path | None) -> Result:
@@ -125,22 +158,23 @@ def explore(workspace: Workspace, duration: float | None, seed: int | None, fold
     )
     index, count = options.shard or (1, 1)
     choices = itertools.islice(
-        draws(tally.seed, bool(engines.tested.gpus), _favoured(workspace)), index - 1, None, count
+        enumerate(draws(tally.seed, bool(engines.tested.gpus), _favoured(workspace))), index - 1, None, count
     )
     workspace.progress.step(f"exploring with --seed {tally.seed}")
-    jobs, started = options.jobs or min(fast_cores(), _MOST_JOBS), time.monotonic()
-    pool = workspace.open_pool(jobs)
+    jobs = options.jobs or min(fast_cores(), _MOST_JOBS)
+    with_openmp = all(
+        "OPENMP" in each.inventory.cpu_features for each in (engines.tested, engines.against) if each
+    )
+    pool = workspace.open_pool(jobs, shares_cores=with_openmp)
     bench = Bench(workspace, pool)
-    search = _Search(workspace, bench, Finder(workspace, bench, result, folder), tally)
+    finder = Finder(workspace, bench, result, folder)
+    search = _Search(workspace, bench, finder, tally, duration or DEFAULT_DURATION)
     with ThreadPoolExecutor(jobs) as threads:
         try:
-            list(
-                threads.map(
-                    lambda _: search.work(choices, started + (duration or DEFAULT_DURATION)), range(jobs)
-                )
-            )
+            list(threads.map(lambda _: search.work(choices), range(jobs)))
+            search.finish()
         finally:
             pool.stop()
-    tally.seconds = round(time.monotonic() - started, 1)
+    tally.seconds = search.seconds
     update = {"exploration": tally, "notes": workspace.notes, "culprits": culprits.of_cases(result.cases)}
     return result.model_copy(update=update)

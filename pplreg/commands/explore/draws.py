@@ -1,18 +1,17 @@
 """Draws valid cases. They follow from the seed alone, never from timing, so every run and shard agrees."""
 
 import itertools
-import math
 import random
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pplreg.commands.explore.novelty import Novelty
 from pplreg.core.case import Case
 from pplreg.core.errors import UsageError
 from pplreg.inputs.models import GENERATED
 from pplreg.inputs.suite import make_case
 from pplreg.inputs.zoo import space
-from pplreg.inputs.zoo.recipe import Recipe, parameters_of, parse_address, recipe_of
+from pplreg.inputs.zoo.recipe import parameters_of, parse_address
 from pplreg.inputs.zoo.space import Choice
 
 _CANDIDATES = 12  # of which the one that brings most that is new, for its cost, is taken
@@ -21,12 +20,16 @@ _CHANCES = {
     "step": 0.75,
     "threads": 0.5,
     "cache_op": 0.3,
-    "hidden": 0.6,
-    "expert_hidden": 0.5,
+    "sequences": 0.35,
+    "layers": 0.7,
+    "hidden": 0.8,
+    "expert_hidden": 0.6,
 }
 _USUAL_CHANCE, _RARE_CHANCE = 0.25, 0.08
 _RARE = ("lora", "magnitude", "vocabulary", "scales", "repack", *space.OFFLOAD)
 _COMMON_TYPES = ("F16", "Q8_0", "Q4_0", "Q4_K_M")  # they have the most kernels of their own
+_OF_THE_HOST = ("threads", "repack")  # they change nothing where all is offloaded
+_DRAWN_LAST = ("cache_op", "cache_sequence", *_OF_THE_HOST)  # they depend on the others
 _CACHE_BLOCK = 32
 
 
@@ -36,7 +39,7 @@ def case_of(choice: Choice, name: str = "drawn") -> Case | None:
         case = make_case({"id": name, **space.keys_of(choice)}, name)
     except UsageError:
         return None
-    sizes, block = _recipe(choice).parameters, space.block_of(case.quantize or "F32")
+    sizes, block = space.recipe(choice).parameters, space.block_of(case.quantize or "F32")
     # For rows that fill no block, the quantizer takes another type. It has none for some.
     rows = ("width", *(("hidden", "expert_hidden") if block in (64, 128) else ()))
     faults = (
@@ -48,52 +51,10 @@ def case_of(choice: Choice, name: str = "drawn") -> Case | None:
     return None if any(faults) else case
 
 
-def _recipe(choice: Choice) -> Recipe:
-    return recipe_of(space.keys_of(choice)["model"].removeprefix(GENERATED))
-
-
-def _cost(choice: Choice) -> float:
-    """Roughly, in units of the cheapest case."""
-    recipe, keys = _recipe(choice), space.keys_of(choice)
-    sizes, tensors = recipe.parameters, [name for layer in recipe.layers for name in layer]
-    columns = {
-        "ffn_down.weight": 3 * sizes["hidden"],
-        "ffn_down_exps.weight": 3 * sizes["experts"] * sizes["expert_hidden"],
-        "attn_norm.weight": 3 * max(sizes["width"], sizes["heads"] * sizes["head_size"]),
-    }
-    weights = sizes["width"] * (2 * sizes["vocabulary"] + sum(columns.get(name, 0) for name in tensors))
-    searched = keys.get("quantize", "").startswith("IQ")  # their quantizers search a grid
-    calls = (keys["ctx_size"] - keys["score_from"]) / keys.get("step", keys["ctx_size"]) + keys[
-        "batch_size"
-    ] / keys.get("ubatch_size", 512)
-    waiting = len(tensors) * (1 + calls) * max(1, keys["threads"] / 2) / 600
-    return float(1 + weights / 1e6 * (1 + 3 * searched + keys["batch_size"] / 100) + waiting)
-
-
-def _features(choice: Choice) -> set[object]:
-    """What picks a kernel: each value, and each pair of values or of a value and a part of the model."""
-    recipe = _recipe(choice)
-    parts = {name for layer in recipe.layers for name in layer} | set(recipe.keys)
-    values = sorted(choice.items())
-    return {
-        *values,
-        *itertools.combinations(values, 2),
-        *itertools.product(_rarest(frozenset(parts)), values),
-    }
-
-
-def _rarest(parts: frozenset[str]) -> set[str]:
-    """A stand-in for the model's own ops: the parts that Llama lacks, by their first word."""
-    usual = recipe_of("llama")
-    return {
-        name.partition("_")[0].partition(".")[0] for name in parts - set(usual.layers[0]) - set(usual.keys)
-    }
-
-
 def _value(axis: str, chance: random.Random) -> Any:
     if axis == "quantize" and chance.random() < 0.3:
         return chance.choice(_COMMON_TYPES)
-    return "ramp" if axis == "step" and chance.random() < 0.3 else chance.choice(space.AXES[axis])
+    return "ramp" if axis == "step" and chance.random() < 0.5 else chance.choice(space.AXES[axis])
 
 
 def _with(choice: Choice, axis: str, chance: random.Random) -> Choice:
@@ -112,9 +73,9 @@ def _random_choice(chance: random.Random, on_gpu: bool, kept: Choice) -> Choice:
     choice = kept
     axes = [axis for axis in space.axes_of(choice["model"], on_gpu) if axis not in kept]
     chance.shuffle(axes)
-    for axis in sorted(
-        axes, key=lambda axis: axis in ("cache_op", "cache_sequence")
-    ):  # these need the others
+    for axis in sorted(axes, key=lambda axis: axis in _DRAWN_LAST):
+        if on_gpu and axis in _OF_THE_HOST and not choice.keys() & space.OFFLOAD:
+            continue
         wanted = chance.random() < _CHANCES.get(axis, _RARE_CHANCE if axis in _RARE else _USUAL_CHANCE)
         if wanted:
             choice = _with(choice, axis, chance)
@@ -137,20 +98,11 @@ def choice_like(case: Case) -> Choice:
 
 def draws(seed: int, on_gpu: bool, favoured: Sequence[Choice] = ()) -> Iterator[Choice]:
     """Three in four are variations on one of the favoured, if there are any."""
-    chance, seen, names = random.Random(seed), Counter[object](), space.models()
+    chance, novelty, names = random.Random(seed), Novelty(), space.models()
     models = itertools.chain.from_iterable(chance.sample(names, len(names)) for _ in itertools.count())
-
-    def merit(choice: Choice) -> float:
-        """A value counts as much as all its pairs, so that a cheap one does not crowd the others out."""
-        features = _features(choice)
-        values = sum(1 / (1 + seen[pair]) for pair in choice.items())
-        return (sum(not seen[each] for each in features) / len(features) + values / len(choice)) / math.sqrt(
-            _cost(choice)
-        )
-
     for number in itertools.count():
         kept = chance.choice(favoured) if favoured and number % 4 != 3 else {}
         kept = {"model": next(models), **kept}
-        choice = max((_random_choice(chance, on_gpu, kept) for _ in range(_CANDIDATES)), key=merit)
-        seen.update(_features(choice))
+        choice = max((_random_choice(chance, on_gpu, kept) for _ in range(_CANDIDATES)), key=novelty.merit)
+        novelty.add(choice)
         yield choice

@@ -47,12 +47,20 @@ class Finder:
 
     def _known(self, case: Case, symptom: Symptom) -> KnownFault | None:
         engine = self._workspace.engines.tested
-        platform = (
-            engine.platform_of("cpu")
-            if symptom.twin == "cpu" and symptom.kind is not Kind.DISAGREEMENT
-            else engine.platform
+        platforms = [engine.platform_of("cpu")] if symptom.twin == "cpu" else []
+        if not platforms or symptom.kind is Kind.DISAGREEMENT:  # either side may be at fault
+            platforms.append(engine.platform)
+        fitting = (
+            fault
+            for fault in known_faults()
+            if any(fault.explains(case, str(symptom), platform) for platform in platforms)
         )
-        return next((each for each in known_faults() if each.explains(case, str(symptom), platform)), None)
+        return next(fitting, None)
+
+    def looks_known(self, choice: Choice, symptom: Symptom) -> bool:
+        """Only shrinking tells for sure."""
+        case = case_of(choice)
+        return bool(case and self._known(case, symptom))
 
     def _earlier(self, choice: Choice, symptom: Symptom, shrunk: bool) -> _Cause | None:
         """An op or an abort names its cause. A failure of the logits alone is told by its trigger."""
@@ -137,12 +145,10 @@ class Finder:
         return found
 
     def _confirmed(self, choice: Choice, symptom: Symptom) -> Findings | None:
-        """In processes that have run nothing else, and with every check."""
         case = case_of(choice)
         assert case is not None
         for _ in range(_TRIES_OF_A_RACE if symptom.kind is Kind.VARIANCE else 1):
-            self._bench.retire_processes()
-            findings = self._bench.examine(case, diagnose=True)
+            findings = self._bench.examine(case, confirming=True)
             if any(
                 (each.kind, each.detail) == (symptom.kind, symptom.detail)
                 for each in self._bench.symptoms(findings)

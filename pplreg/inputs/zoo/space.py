@@ -7,7 +7,7 @@ from typing import Any
 from pplreg.core.case import FIXED
 from pplreg.core.models import WEIGHT_TYPES
 from pplreg.core.settings import CACHE_TYPES
-from pplreg.inputs.zoo.recipe import address_of, parameters_of, recipe_of, row_names
+from pplreg.inputs.zoo.recipe import Recipe, address_of, parameters_of, recipe_of, row_names
 
 Keys = dict[str, Any]
 # The model's row, and a value for some axes. One that is left out has its plain value.
@@ -113,16 +113,28 @@ def block_of(weight_type: str) -> int:
     return next((size for start, size in _BLOCKS.items() if weight_type.startswith(start)), usual)
 
 
+def needs_tables(weight_type: str) -> bool:
+    """Its quantizer first lists the neighbours of each point of a large grid."""
+    return weight_type.startswith(("IQ1", "IQ2"))
+
+
 def heads_fill_the_width(model: str) -> bool:
     """Most architectures whose heads do so by default demand it."""
-    usual = (recipe := recipe_of(model)).parameters
-    attends = "head_size" in parameters_of(model) and recipe.architecture != "llama"
+    usual = recipe_of(model).parameters
+    attends = "head_size" in parameters_of(model) and recipe_of(model).architecture != "llama"
     return bool(attends and usual["heads"] * usual["head_size"] == usual["width"])
+
+
+def _address(choice: Choice) -> str:
+    return address_of(choice["model"], {name: choice[name] for name in PARAMETERS if name in choice})
+
+
+def recipe(choice: Choice) -> Recipe:
+    return recipe_of(_address(choice))
 
 
 def keys_of(choice: Choice) -> Keys:
     """As a suite file would give them."""
-    sizes = {name: choice[name] for name in PARAMETERS if name in choice}
     keys = {name: choice[name] for name in (*SETTINGS, *OFFLOAD) if name in choice}
     size, count = keys.pop("ctx_size", 64), keys.pop("sequences", 1)
     if keys.get("step") == "ramp":
@@ -132,7 +144,7 @@ def keys_of(choice: Choice) -> Keys:
     if "rope_scaling" in keys:
         keys |= {"rope_scale": 4.0, **({"yarn_orig_ctx": 256} if keys["rope_scaling"] == "yarn" else {})}
     return {
-        "model": f"generated://{address_of(choice['model'], sizes)}",
+        "model": f"generated://{_address(choice)}",
         "corpus": FIXED,
         "ctx_size": size,
         "batch_size": size * count,
