@@ -88,7 +88,7 @@ def test_a_finding_is_shrunk_told_once_and_replays(cli, faulty, drawing):
 
 
 def test_what_the_other_build_has_too_is_no_finding(cli, faulty, drawing):
-    drawing({"model": "llama", "hidden": 333})
+    drawing({"model": "llama", "hidden": 333, "step": 1})
     options = ["explore", "--engine", faulty, "--duration", 1, "--jobs", 1, "--against"]
     same = cli(*options, faulty, fault="odd-rows")
     assert same.code == 0 and same.json["exploration"]["older"] and not Path("pplreg-findings").exists()

@@ -30,6 +30,7 @@ class Trial(NamedTuple):
 
 _THETA = "const float theta_scale = powf(freq_base, -2.0f/n_dims);"
 _STRIDE, _ANGLE = "const int32_t stride_x   = dst->op_params[0];", "const float theta_base = pos[i2]*"
+_CLAMPED = "const float theta_base = {}*"  # a shifted position is negative, but none is that large
 TRIALS = {
     "cpu": (
         Trial("an unreached kernel", OPS, _STRIDE, _STRIDE.replace(";", " + 1;"), 125, "conv_2d", "not-run"),
@@ -45,8 +46,24 @@ TRIALS = {
         Trial(
             "an unreached kernel", f"{CUDA}/conv2d.cu", "acc = 0.0f", "acc = 1.0f", 125, "conv2d", "not-run"
         ),
-        Trial("a harmless edit", f"{CUDA}/rope.cu", _ANGLE, f"{_ANGLE[:-8]}abs(pos[i2])*", 0, "rope", "ran"),
-        Trial("one line more", f"{CUDA}/rope.cu", _ANGLE, f"{_ANGLE[:-8]}max(pos[i2], 0)*", 0, "rope", "ran"),
+        Trial(
+            "a harmless edit",
+            f"{CUDA}/rope.cu",
+            _ANGLE,
+            _CLAMPED.format("max(pos[i2], -(1 << 30))"),
+            0,
+            "rope",
+            "ran",
+        ),
+        Trial(
+            "one line more",
+            f"{CUDA}/rope.cu",
+            _ANGLE,
+            _CLAMPED.format("min(pos[i2], 1 << 30)"),
+            0,
+            "rope",
+            "ran",
+        ),
         Trial("host code", f"{CUDA}/rope.cu", "-2.0f / n_dims", "2.0f / -n_dims", 0, "rope", "ran"),
         Trial("a shared header", f"{CUDA}/unary.cuh", "= 0.044715f;", "= 0.044715004f;", 0, "unary", "ran"),
     ),

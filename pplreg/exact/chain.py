@@ -1,5 +1,6 @@
 """Judges ops that ran with no stop between them, and so may have been fused, by what they leave behind."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -174,6 +175,11 @@ class Chain:
             return np.asarray(np.inf)
         return row_sizes(np.sqrt(squares / tries))
 
+    def _independent_values(self, carried: Mapping[int, Array], whole: Array) -> float:
+        """A step's few errors may be spread over many outputs, as a gate's are. By Satterthwaite's rule."""
+        shares = {step: np.nan_to_num(np.square(error / whole)).mean() for step, error in carried.items()}
+        return float(1 / np.sum([share**2 / self._plain.exact[step].size for step, share in shares.items()]))
+
     def _deviation(self, at: int, output: Operand) -> Deviation | None:
         calls, exact, chain = self._plain.calls, self._plain.exact[at], ancestors(self._steps, at)
         call, definitions = calls[at], [DEFINITIONS[calls[step].op] for step in chain]
@@ -183,8 +189,8 @@ class Chain:
         )
         freedom = min(DEFINITIONS[calls[step].op].sound.freedom(calls[step]) for step in chain)
 
-        def judged(sound_error: Array) -> Deviation | None:
-            gap = Gap(Expectation(exact, sound_error, sound_gain, freedom), observed)
+        def judged(sound_error: Array, independent: float = math.inf) -> Deviation | None:
+            gap = Gap(Expectation(exact, sound_error, sound_gain, freedom, independent), observed)
             if not gap.count:
                 return Deviation(0, 0, 0, "size") if gap.any_masked else None
             unexplained, found = _explained(gap, call) if multiplies and len(chain) == 1 else (None, None)
@@ -197,8 +203,9 @@ class Chain:
         if len(chain) > 1 and (deviation is None or deviation.excess > _WELL_WITHIN):
             deviation = judged(np.hypot(own, self._carried_error(at, rough)))
         if rough and deviation and deviation.excess > _NEAR:  # in a single try, errors may have cancelled
-            carried = (self._carried_error(at, [step], _TRIES) for step in rough)
-            deviation = judged(reduce(np.hypot, carried, own))
+            carried = {step: self._carried_error(at, [step], _TRIES) for step in rough}
+            whole = reduce(np.hypot, carried.values(), own)
+            deviation = judged(whole, self._independent_values(carried, whole))
         if deviation and deviation.columns and definitions[-1].is_product:
             first, last = products.Product.of(call).rows[list(deviation.columns)]
             return replace(deviation, columns=(int(first), int(last)))

@@ -22,6 +22,7 @@ class Expectation:
     sound_error: Array | float  # of each value: the root mean square that no sound kernel exceeds
     sound_gain: float
     freedom: float = math.inf
+    independent: float = math.inf  # the number of values whose errors the output's are made of
 
 
 def row_sizes(exact: Array) -> Array:
@@ -52,6 +53,7 @@ class Gap:
         masked = (exact < _LOWEST) & (output < _LOWEST)
         self._judged = ~(np.isnan(exact) | masked | ~np.isfinite(self._unit)).reshape(-1, exact.shape[-1])
         self.count, self.any_masked = int(self._judged.sum()), bool(masked.any())
+        self._independent = min(self.count, expectation.independent)
         self.values = self.scaled(np.where(exact == output, 0, output - exact))
         self._exact = self.scaled(exact)
 
@@ -68,7 +70,7 @@ class Gap:
     def freedom(self) -> float:
         squares = np.square(self._exact)
         even = 3 * squares.sum() ** 2 / max(float(np.vdot(squares, squares)), 1e-300)
-        return max(1.0, min(self._expectation.freedom, even, self.count))
+        return max(1.0, min(self._expectation.freedom, even, self._independent))
 
     def _structure(self) -> dict[Symptom, float]:
         squares, judged = np.square(self.values), self._judged
@@ -88,8 +90,8 @@ class Gap:
         rest, exact_size = self.values if unexplained is None else unexplained, self.size(self._exact) or 1
         gain = float(np.vdot(rest, self._exact)) / max(self.count, 1) / exact_size**2
         scatter = math.sqrt(max((self.size(rest) / exact_size) ** 2 - gain**2, 0))
-        if self.count < _FEW_VALUES:  # they may scatter little by chance
-            scatter = max(scatter, _USUAL_SHARE / exact_size / math.sqrt(self.count))
+        if self._independent < _FEW_VALUES:  # they may scatter little by chance
+            scatter = max(scatter, _USUAL_SHARE / exact_size / math.sqrt(self._independent))
         # Coarse rounding flushes small values to zero, which shrinks a row by the square of its error.
         sound_gain = self._expectation.sound_gain + 2 * scatter**2 + _CHANCE * scatter / self.freedom**0.5
         size, magnitudes = self.size(self.values), np.abs(self.values)

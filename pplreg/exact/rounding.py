@@ -60,7 +60,7 @@ def half_sums(terms: Array | int) -> Array:
 def _in_bfloat(call: Call, type_name: str) -> bool:
     """A model may ask for a product in bfloat16, where half precision would overflow."""
     asked = call.op.startswith("MUL_MAT") and call.integers[0] == _BFLOAT_ALLOWED
-    return type_name == "bf16" or (asked and call.half_arithmetic)
+    return type_name in ("bf16", "f8_e4m3") or (asked and call.half_arithmetic)
 
 
 def relative_rounding(call: Call, type_name: str, depth: int) -> float:
@@ -71,7 +71,7 @@ def relative_rounding(call: Call, type_name: str, depth: int) -> float:
             return 2 * EIGHT_BIT_FLOAT
         if type_name in ("mxfp4", "nvfp4") and call.backend == "cuda":
             return _FOUR_BIT_FLOAT
-    return math.hypot(size, 2 * BFLOAT) if _in_bfloat(call, type_name) or type_name == "f8_e4m3" else size
+    return math.hypot(size, 2 * BFLOAT) if _in_bfloat(call, type_name) else size
 
 
 def activation_variance(call: Call, x: Array, type_name: str) -> Array:
@@ -122,6 +122,6 @@ def methods(call: Call, x: Array, type_name: str) -> Iterator[Method]:
             yield name, rounded, None
             if call.half_arithmetic and type_name in _WITH_OFFSET and size <= 64:
                 yield f"{name}+sums", rounded, lambda weights: _less_offset(weights, type_name)
-    elif _in_bfloat(call, type_name) or type_name == "f8_e4m3":
+    elif _in_bfloat(call, type_name):
         yield "bfloat16", to_bfloat(x), None
     yield "16-bit", x.astype(np.float16).astype(x.dtype), None

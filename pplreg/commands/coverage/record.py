@@ -10,13 +10,14 @@ from pplreg.engine.coverage.sought import Sought, ggml_header
 from pplreg.exact.table import DEFINITIONS
 
 _SHORTEST_PART = 4  # a shorter op, such as ADD, must be a whole word of the kernel's name
+_NO_OPS = {"NONE", "COUNT", "UNARY", "GLU"}  # test-backend-ops knows the last two by their members
 
 
 class Advice:
     """What else could test a kernel, as far as its name tells its op."""
 
     def __init__(self, tree: Path) -> None:
-        names = set(re.findall(r"GGML_(?:UNARY_|GLU_)?OP_(\w+),", ggml_header(tree))) - {"NONE", "COUNT"}
+        names = set(re.findall(r"GGML_(?:UNARY_|GLU_)?OP_(\w+),", ggml_header(tree))) - _NO_OPS
         self._ops = sorted(names, key=lambda op: (-len(op), op))
         self._graphs = "".join(path.read_text(errors="replace") for path in (tree / "src").rglob("*.cpp"))
 
