@@ -161,6 +161,14 @@ def test_rounded_activations_hide_neither_a_gain_nor_a_wrong_part(place, factor,
     assert symptom or (found.rounding.method, round(found.rounding.size, 1)) == ("8-bit/32", 1)
 
 
+@pytest.mark.parametrize(
+    ("written", "sound"), [(-np.inf, True), (-65504, True), (np.nan, True), (np.inf, False), (0, False)]
+)
+def test_a_value_too_large_for_its_type_must_still_overflow(written, sound):
+    copy = replace(call("CPY", [np.array([1.0, -1e30])], (1, 1, 1, 2)), type="f16")
+    assert (deviation(copy, np.array([1.0, written])).excess < 1) == sound
+
+
 def test_a_large_matrix_is_sampled_at_its_edges_and_at_every_place_of_a_tile():
     weights = Operand("q4_0", (1, 1, 150_000, 4096), np.empty(0))
     rows = products.sampled_rows(Call("MUL_MAT", (weights,), b"", (1, 1, 64, 150_000)))

@@ -91,6 +91,12 @@ def test_a_mended_kernel_passes_against_the_old_one_but_not_against_its_baseline
     assert done.verdicts == {"whole": "regressed"} and "to accept with `pplreg refresh`" in done.out
 
 
+def test_a_model_that_float32_would_change_gets_no_control(cli, small, faulty):
+    sparse = ["generated://minimax3", *small, "--flash-attn", "on", "--engine", faulty]
+    done = cli("check", *sparse, "--against", "bundled", fault="noisy")
+    assert done.code == 1 and "there is no float32 reference" in done.out
+
+
 @pytest.mark.parametrize(("fault", "verdict"), [(None, "incomparable"), ("noisy", "inconsistent")])
 def test_a_high_floor_is_the_models_own_only_if_its_ops_are_sound(
     cli, tiny, small, faulty, monkeypatch, fault, verdict

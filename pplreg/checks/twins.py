@@ -20,7 +20,6 @@ _FUSION_SWITCHES = {
     "opencl": "GGML_OPENCL_DISABLE_FUSION",
 }
 _GRAPH_SWITCHES = {"cuda": "GGML_CUDA_DISABLE_GRAPHS", "rocm": "GGML_CUDA_DISABLE_GRAPHS"}
-_OTHER_ATTENTION_WITHOUT_FLASH = ("minimax-m3",)  # it then attends to every token, not to chosen blocks
 _MANY_THREADS = 5  # on every machine, and few shapes divide by it
 _MOST_WORK_FOR_ONE_THREAD = 1e11  # about seven seconds
 
@@ -44,7 +43,7 @@ def _whole_chunk(trial: Trial) -> Way:
 
 def _flash_attention(trial: Trial) -> Way:
     settings, is_on = trial.prepared.case.settings, trial.run.info.flash_attn
-    by_design = trial.prepared.model.facts.architecture in _OTHER_ATTENTION_WITHOUT_FLASH
+    by_design = trial.prepared.model.facts.needs_flash_attention
     if is_on is None or settings.quantized_cache or by_design or settings.split_mode == "tensor":
         return None
     flipped = replace(settings, flash_attn="off" if is_on else "on")

@@ -31,6 +31,11 @@ class ModelFacts:
     heads: int
 
     @property
+    def needs_flash_attention(self) -> bool:
+        """Without it, the engine attends to every token, and not to chosen blocks."""
+        return self.architecture == "minimax-m3"
+
+    @property
     def small(self) -> bool:
         """Whether a few CPU cores score it in reasonable time."""
         return self.parameters <= SMALL_MODEL_PARAMETERS

@@ -183,7 +183,8 @@ class Chain:
     def _deviation(self, at: int, output: Operand) -> Deviation | None:
         calls, exact, chain = self._plain.calls, self._plain.exact[at], ancestors(self._steps, at)
         call, definitions = calls[at], [DEFINITIONS[calls[step].op] for step in chain]
-        observed, multiplies = definitions[-1].observed(call, output), any(d.is_product for d in definitions)
+        observed = rounding.without_overflow(definitions[-1].observed(call, output), exact, call.type)
+        multiplies = any(definition.is_product for definition in definitions)
         sound_gain = rounding.storing_gain(call.type) + sum(
             definition.sound.gain(calls[step]) for step, definition in zip(chain, definitions, strict=True)
         )

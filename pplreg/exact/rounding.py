@@ -36,15 +36,24 @@ def _peaks(values: Array, size: int) -> Array:
 
 
 def storing(values: Array, type_name: str) -> Array | float:
-    """The error of a write in that type. It is infinite for values that the type cannot hold."""
+    """The error of a write in that type."""
     if type_name in _LEVELS:
         step = _peaks(values, _BLOCK) / _LEVELS[type_name]
         return MARGIN * step / math.sqrt(12) + _LEVELS[type_name] * _SMALLEST_SCALE
     if type_name not in _NARROW:
         return 0.0
-    relative, smallest, largest = _NARROW[type_name]
+    relative, smallest, _ = _NARROW[type_name]
     sizes = np.where(np.isinf(values), 0, np.abs(values))  # a mask's infinity is kept exactly
-    return np.where(sizes > largest, np.inf, relative * sizes + smallest)
+    return np.asarray(relative * sizes + smallest)
+
+
+def without_overflow(output: Array, exact: Array, type_name: str) -> Array:
+    """A value that the type cannot hold may be written as its largest, as an infinity, or as a NaN."""
+    if type_name not in _NARROW:
+        return output
+    output, largest = output.reshape(exact.shape), _NARROW[type_name][2]
+    too_large = np.isfinite(exact) & (np.abs(exact) > largest)
+    return np.where(too_large & ~(output * np.sign(exact) < largest), exact, output)
 
 
 def storing_gain(type_name: str) -> float:

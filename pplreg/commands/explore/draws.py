@@ -1,11 +1,12 @@
 """Draws valid cases. They follow from the seed alone, never from timing, so every run and shard agrees."""
 
 import itertools
+import math
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pplreg.commands.explore.novelty import Novelty
+from pplreg.commands.explore.novelty import Novelty, rarity
 from pplreg.core.case import Case
 from pplreg.core.errors import UsageError
 from pplreg.inputs.models import GENERATED
@@ -98,7 +99,9 @@ def choice_like(case: Case) -> Choice:
 
 def draws(seed: int, on_gpu: bool, favoured: Sequence[Choice] = ()) -> Iterator[Choice]:
     """Three in four are variations on one of the favoured, if there are any."""
-    chance, novelty, names = random.Random(seed), Novelty(), space.models()
+    chance, novelty = random.Random(seed), Novelty()
+    # Every model runs the common kernels, so those with kernels of their own get more turns.
+    names = [name for name in space.models() for _ in range(math.ceil(rarity(name)))]
     models = itertools.chain.from_iterable(chance.sample(names, len(names)) for _ in itertools.count())
     for number in itertools.count():
         kept = chance.choice(favoured) if favoured and number % 4 != 3 else {}

@@ -53,6 +53,11 @@ def _kin(model: str) -> set[frozenset[str]]:
     return {frozenset(name for name in names if part in _parts(name)) for part in _parts(model)}
 
 
+def rarity(model: str) -> float:
+    """Each part is shared out among the models that have it. This is one model's sum."""
+    return math.fsum(1 / len(models) for models in _kin(model))
+
+
 def _cost(choice: Choice) -> float:
     """Roughly, in units of the cheapest case."""
     recipe, keys = space.recipe(choice), space.keys_of(choice)

@@ -96,7 +96,7 @@ def axes_of(model: str, on_gpu: bool) -> list[str]:
         "swa_full": "window",
         "cpu_moe": "experts",
         "rope_scaling": "rotated",
-        "cache_type_k": "kv_heads",
+        "cache_type_k": "heads",
     }
     fixed["head_size"] = recipe_of(model).architecture.startswith("deepseek4")  # a constant of the design
     fixed |= dict.fromkeys(_ROUTING, recipe_of(model).architecture != "deepseek2")
