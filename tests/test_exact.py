@@ -207,6 +207,35 @@ def test_the_rounding_of_a_few_gates_is_no_gain_of_the_many_values_that_they_sca
     assert max(excess(seed, 1) for seed in range(200)) < 1 < min(excess(seed, 1.05) for seed in range(20))
 
 
+def after_a_product(weights, type_name, x, op, parameters=()):
+    shape = (1, 1, len(x), len(weights))
+    product = Call("MUL_MAT", (Operand.of(weights, type_name), Operand.of(x)), bytes(64), shape)
+    whole = View(0, 0, shape, (0, 0, len(weights), 1))
+    return Chain([Step(product, {}), Step(call(op, [None], shape, parameters), {0: whole})])
+
+
+def test_rounding_that_carries_a_value_across_a_clamp_is_sound():
+    weights, x = random.normal(size=(512, 64)) * 40, random.normal(size=(256, 64))
+    steps = np.abs(x).max(-1, keepdims=True) / 127
+    output = ((np.round(x / steps) * steps) @ weights.T).clip(-1, 1)
+    chain = after_a_product(weights, "q8_0", x, "CLAMP", {0: -1.0, 1: 1.0})
+    assert (
+        chain.deviation(1, Operand.of(output)).excess
+        < 1
+        < chain.deviation(1, Operand.of(output * 1.01)).excess
+    )
+
+
+def test_equal_activations_that_all_round_one_way_are_no_gain():
+    weights, x = random.normal(size=(128, 64)), random.choice([-1.003, 1.003], (64, 64))
+    output, chain = to_bfloat(x) @ weights.T, after_a_product(weights, "bf16", x, "NEG")
+    assert (
+        chain.deviation(1, Operand.of(-output)).excess
+        < 1
+        < chain.deviation(1, Operand.of(output * -1.01)).excess
+    )
+
+
 @pytest.mark.parametrize(("parameters", "sound"), [({0: 15}, True), ({}, False)])
 def test_a_gpu_may_multiply_in_bfloat16_where_the_model_asks_for_it(parameters, sound):
     weights, x = random.normal(size=(2, 64, 32))

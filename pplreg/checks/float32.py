@@ -19,7 +19,7 @@ def _control(trial: Trial, chunks: Sequence[int]) -> Trace | Control:
     prepared, own = trial.prepared, trial.prepared.case.settings
     if not prepared.model.facts.small:
         return Control(error=f"the model has over {SMALL_MODEL_PARAMETERS / 1e9:g} billion parameters")
-    if prepared.model.facts.needs_flash_attention and trial.run.info.flash_attn:
+    if prepared.model.facts.may_fall_back_to_dense and trial.run.info.flash_attn:
         return Control(error="without flash attention, this architecture computes something else")
     plain = Settings(own.ctx_size, own.ctx_size, score_from=own.score_from, threads=own.threads)
     rope = ("rope_scaling", "rope_scale", "rope_freq_base", "yarn_orig_ctx")

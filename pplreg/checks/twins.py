@@ -43,7 +43,7 @@ def _whole_chunk(trial: Trial) -> Way:
 
 def _flash_attention(trial: Trial) -> Way:
     settings, is_on = trial.prepared.case.settings, trial.run.info.flash_attn
-    by_design = trial.prepared.model.facts.needs_flash_attention
+    by_design = trial.prepared.model.facts.may_fall_back_to_dense
     if is_on is None or settings.quantized_cache or by_design or settings.split_mode == "tensor":
         return None
     flipped = replace(settings, flash_attn="off" if is_on else "on")
@@ -51,15 +51,24 @@ def _flash_attention(trial: Trial) -> Way:
     return own, f"flash attention {flipped.flash_attn}", trial.prepared.request(flipped)
 
 
+def _differs_alone(trial: Trial) -> bool:
+    return trial.prepared.case.settings.kv_unified and trial.prepared.model.facts.may_fall_back_to_dense
+
+
 def _plain(trial: Trial) -> Way:
     settings = trial.prepared.case.settings
-    own = f"the cache operation {settings.cache_op}"
-    return (own, "plain decoding", trial.prepared.request(settings.plain())) if settings.cache_op else None
+    if not settings.cache_op or _differs_alone(trial):
+        return None
+    return (
+        f"the cache operation {settings.cache_op}",
+        "plain decoding",
+        trial.prepared.request(settings.plain()),
+    )
 
 
 def _alone(trial: Trial) -> Way:
     settings = trial.prepared.case.settings
-    if (together := len(trial.prepared.batches[0])) < 2:
+    if (together := len(trial.prepared.batches[0])) < 2 or _differs_alone(trial):
         return None
     alone = replace(settings.plain(), batch_size=settings.ctx_size)
     return f"{together} sequences in a batch", "each sequence alone", trial.prepared.request(alone)

@@ -31,8 +31,8 @@ class ModelFacts:
     heads: int
 
     @property
-    def needs_flash_attention(self) -> bool:
-        """Without it, the engine attends to every token, and not to chosen blocks."""
+    def may_fall_back_to_dense(self) -> bool:
+        """It attends to chosen blocks only with flash attention, and a cache for each sequence."""
         return self.architecture == "minimax-m3"
 
     @property

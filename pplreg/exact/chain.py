@@ -17,7 +17,8 @@ from pplreg.exact.table import DEFINITIONS
 
 _EXPLAINED = 0.1  # no other method is tried once so small a share of the error is left
 _WELL_WITHIN, _NEAR = 0.3, 0.6  # of the excess
-_TRIES = 6
+# In sound errors. Each is tried with both signs, and the last reaches a clamp that is some way off.
+_SHAKES = (1, 1, 1, 3)
 _NEAR_TIE = 4e-6
 _UNROUNDED, _HALF_SUMS = "unrounded", "16-bit sums"
 
@@ -149,6 +150,8 @@ def _explained(gap: Gap, call: Call) -> tuple[Array, Rounding | None]:
         method = _UNROUNDED
     if call.half_arithmetic and left < gap.size(gap.scaled(products.half_sums_error(call))):
         method, left = (_HALF_SUMS if left > whole / 2 > usual / 8 else method), 0
+    if call.operand(0).type in rounding.WITH_ROUNDED_SUMS:
+        best = gap.without_row_offsets(best)
     return best, Rounding(whole / usual, left / usual, method, gap.freedom)
 
 
@@ -158,22 +161,28 @@ class Chain:
         with np.errstate(all="ignore"):
             self._plain = _Evaluation(steps)
 
-    def _carried_error(self, at: int, steps: Collection[int], tries: int = 1) -> Array:
+    def _carried_error(self, at: int, steps: Collection[int], thorough: bool = False) -> Array:
         """What sound rounding in those steps does to this one, found by trying it."""
-        random = np.random.default_rng(0)
 
-        def shake(step: int, call: Call, exact: Array) -> Array:
-            if step not in steps:
-                return exact
-            error = np.nan_to_num(_own_error(call, exact), posinf=0)
-            return np.asarray(exact + error * random.choice([-1, 1], exact.shape))
+        def moved(seed: int, size: int) -> Array:
+            random = np.random.default_rng(seed)
 
+            def shake(step: int, call: Call, exact: Array) -> Array:
+                if step not in steps:
+                    return exact
+                error = size * np.nan_to_num(_own_error(call, exact), posinf=0)
+                return np.asarray(exact + error * random.choice([-1, 1], exact.shape))
+
+            shaken = _Evaluation(self._steps[: at + 1], shake).exact[at]
+            return np.asarray((shaken - self._plain.exact[at]) / size)
+
+        both_ways = [(seed, sign * size) for seed, size in enumerate(_SHAKES) for sign in (1, -1)]
+        tries = both_ways if thorough else both_ways[:1]
         try:
-            shaken = (_Evaluation(self._steps[: at + 1], shake).exact[at] for _ in range(tries))
-            squares = sum(np.square(each - self._plain.exact[at]) for each in shaken)
+            squares = sum(np.square(moved(*each)) for each in tries)
         except Undecidable:
             return np.asarray(np.inf)
-        return row_sizes(np.sqrt(squares / tries))
+        return row_sizes(np.sqrt(squares / len(tries)))
 
     def _independent_values(self, carried: Mapping[int, Array], whole: Array) -> float:
         """A step's few errors may be spread over many outputs, as a gate's are. By Satterthwaite's rule."""
@@ -190,8 +199,8 @@ class Chain:
         )
         freedom = min(DEFINITIONS[calls[step].op].sound.freedom(calls[step]) for step in chain)
 
-        def judged(sound_error: Array, independent: float = math.inf) -> Deviation | None:
-            gap = Gap(Expectation(exact, sound_error, sound_gain, freedom, independent), observed)
+        def judged(sound_error: Array, independent: float = math.inf, gain: float = 0) -> Deviation | None:
+            gap = Gap(Expectation(exact, sound_error, sound_gain + gain, freedom, independent), observed)
             if not gap.count:
                 return Deviation(0, 0, 0, "size") if gap.any_masked else None
             unexplained, found = _explained(gap, call) if multiplies and len(chain) == 1 else (None, None)
@@ -204,9 +213,11 @@ class Chain:
         if len(chain) > 1 and (deviation is None or deviation.excess > _WELL_WITHIN):
             deviation = judged(np.hypot(own, self._carried_error(at, rough)))
         if rough and deviation and deviation.excess > _NEAR:  # in a single try, errors may have cancelled
-            carried = {step: self._carried_error(at, [step], _TRIES) for step in rough}
+            carried = {step: self._carried_error(at, [step], thorough=True) for step in rough}
             whole = reduce(np.hypot, carried.values(), own)
-            deviation = judged(whole, self._independent_values(carried, whole))
+            multiplying = (calls[step] for step in chain if DEFINITIONS[calls[step].op].is_product)
+            gain = sum(map(products.rounding_gain, multiplying))
+            deviation = judged(whole, self._independent_values(carried, whole), gain)
         if deviation and deviation.columns and definitions[-1].is_product:
             first, last = products.Product.of(call).rows[list(deviation.columns)]
             return replace(deviation, columns=(int(first), int(last)))

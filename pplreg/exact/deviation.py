@@ -66,6 +66,10 @@ class Gap:
     def size(self, values: Array) -> float:
         return math.sqrt(float(np.vdot(values, values)) / max(self.count, 1))
 
+    def without_row_offsets(self, values: Array) -> Array:
+        offsets = values.sum(-1, keepdims=True) / np.maximum(self._judged.sum(-1, keepdims=True), _FEW_VALUES)
+        return np.asarray(values - offsets * self._judged)
+
     @property
     def freedom(self) -> float:
         squares = np.square(self._exact)

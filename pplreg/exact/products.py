@@ -97,6 +97,13 @@ def method_errors(call: Call) -> Iterator[tuple[str, Array]]:
         yield name, own.times(seen_as(weights) if seen_as else weights, rounded - x)
 
 
+def rounding_gain(call: Call) -> float:
+    """Activations that a clamp has made equal all round the same way, which scales the product."""
+    exact = np.nan_to_num(call.kept["exact"])
+    along = (abs(np.vdot(np.nan_to_num(error), exact)) for _, error in method_errors(call))
+    return float(max(along) / max(np.vdot(exact, exact), 1e-300))
+
+
 def freedom(call: Call) -> float:
     """How many independent roundings there are. A few large activations leave only a few."""
     squares = np.square(Product.of(call).x)

@@ -15,6 +15,8 @@ MARGIN = 1.5  # over the expected size of the coarsest sound rounding
 _FLOATS = ("f32", "f16", "bf16", "f8_e4m3")
 # A kernel may multiply these without their block's offset, and add that times the unrounded activations' sum.
 _WITH_OFFSET = ("q4_0", "q4_1", "q5_0", "q5_1", "q2_K", "q4_K", "q5_K", "iq1_s", "iq1_m", "q1_0", "q2_0")
+# Their offsets meet sums of the activations in half precision, whose error all outputs of a vector share.
+WITH_ROUNDED_SUMS = ("q4_1", "q5_1")
 _SMALLEST_SCALE = 2.0**-25  # a block's scale is kept in half precision
 _BLOCK = 32
 _BFLOAT_ALLOWED = 15  # GGML_PREC_BF16
