@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from conftest import edit_baselines, edit_suite, move_to_another_platform, snapshot
 
+from pplreg.commands.explore.saving import write_suite
 from pplreg.engine.worker import Worker
 from pplreg.judge import floor
 
@@ -95,6 +96,35 @@ def test_a_model_that_float32_would_change_gets_no_control(cli, small, faulty):
     sparse = ["generated://minimax3", *small, "--flash-attn", "on", "--engine", faulty]
     done = cli("check", *sparse, "--against", "bundled", fault="noisy")
     assert done.code == 1 and "there is no float32 reference" in done.out
+
+
+CORNERS = {
+    "unlike ubatches": {
+        "model": "gemma4",
+        "hidden": 32,
+        "vocabulary": 260,
+        "ctx_size": 48,
+        "sequences": 3,
+        "step": 17,
+        "cache_op": "mixed",
+    },
+    "sparse activations": {
+        "model": "gemma3n",
+        "width": 64,
+        "hidden": 32,
+        "vocabulary": 260,
+        "ctx_size": 32,
+        "quantize": "Q5_1",
+    },
+    "dense by design": {"model": "minimax3", "sequences": 2, "kv_unified": True},
+}
+
+
+@pytest.mark.parametrize("corner", CORNERS)
+def test_the_unchanged_engine_is_sound_in_odd_corners(cli, corner):
+    write_suite(Path("corner.toml"), CORNERS[corner], corner)
+    done = cli("check", "--suite", "corner.toml")
+    assert done.code == 125 and "its ops are sound" in done.out
 
 
 @pytest.mark.parametrize(("fault", "verdict"), [(None, "incomparable"), ("noisy", "inconsistent")])

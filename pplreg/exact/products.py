@@ -77,6 +77,8 @@ def sound_error(call: Call, exact: Array) -> Array:
     # A kernel may add terms that cancel, so even an exact zero is only as exact as single precision.
     largest, energy = np.square(weights).max(-1, keepdims=True), np.square(x).sum(-1, keepdims=True)
     variance = variance + _CANCELLED**2 * own.times(largest.astype(float), energy.astype(float))
+    if own.type in rounding.WITH_ROUNDED_SUMS:
+        variance = variance + own.times(*rounding.offsets_and_sums(weights, x))
     of_sums = rounding.relative_rounding(call, own.type, x.shape[-1]) * exact
     underflow = 2.0**-24 * call.half_arithmetic
     return np.asarray(rounding.MARGIN * np.sqrt(variance + np.square(of_sums)) + underflow)

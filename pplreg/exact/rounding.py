@@ -101,6 +101,14 @@ def weight_squares(call: Call, weights: Array, type_name: str) -> Array:
     return np.asarray(np.square(weights) + (np.square(_peaks(weights, _BLOCK)) if offset else 0))
 
 
+def offsets_and_sums(weights: Array, x: Array) -> tuple[Array, Array]:
+    """Their product is the variance that rounding each block's sum, and its scale, to half precision adds."""
+    sums = _blocks(x, _BLOCK).sum(-1).repeat(_BLOCK, -1)
+    levels = 127 * np.abs(sums) / np.maximum(_peaks(x, _BLOCK), 1e-30)
+    underflow = np.minimum(_SMALLEST_SCALE * (1 + levels), np.abs(sums))
+    return np.square(_peaks(weights, _BLOCK)), (2 * np.square(HALF * sums) + np.square(underflow)) / _BLOCK
+
+
 def _in_eight_bits(x: Array, size: int) -> Array:
     blocks = _blocks(x, size)
     step = np.maximum(np.abs(blocks).max(-1, keepdims=True) / 127, 1e-30)

@@ -38,7 +38,7 @@ class _Lister(Hook):
         super().__init__(library)
         self._calls, self._with_layouts, self._outline = calls, with_layouts, Outline()
         self._places: dict[int | None, int] = {}
-        self._piece, self._device = 0, b""
+        self._piece, self._device, self._after_logits = 0, b"", False
         self.graph: list[sampling.Entry] = []
         self.layouts: set[str] = set()
         self.layers: list[int | None] = []
@@ -52,9 +52,11 @@ class _Lister(Hook):
         if not outline.op:
             self._piece += self.api.pr_op(tensor) not in NO_WORK  # an empty node, which frees its inputs
             return False
-        if tensor in self._places:  # the next ubatch's graph is built where the last one was
+        # The next ubatch's graph is built where the last one was, though it may begin with other nodes.
+        if self._after_logits or tensor in self._places:
             self._piece += 1
             self._places.clear()
+        self._after_logits = self.api.pr_names(tensor).startswith(b"result_output")
         device = outline.buffer.partition(b"_")[0]
         self._piece, self._device = self._piece + (device != self._device), device
         if self._with_layouts and (node := self.identify(tensor)):

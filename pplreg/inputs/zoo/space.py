@@ -26,6 +26,8 @@ _MIXES = (
 _COPIES = ("tiny", "head128", "vocab150k")
 _OPTIONAL_TENSORS = ("biases", "scales", "fused_qkv")  # few other architectures load them
 _ROUTING = ("gating", "selection_bias", "normalized")  # most architectures fix them
+# They square their activations, so outliers would reach millions, which overflow any block's scale.
+_SQUARING = ("apertus", "nemotron_h", "nemotron_h_moe")
 _BLOCKS = {"F": 1, "BF": 1, "NVFP4": 64, "Q2_0": 64, "Q1_0": 128, "IQ4_NL": 32, "IQ": 256, "TQ": 256}
 _SCORED = 24  # tokens; a ramp to 9 needs 45
 PLAIN_TYPES = ("F32", "F16", "Q8_0", "Q4_0")
@@ -99,6 +101,7 @@ def axes_of(model: str, on_gpu: bool) -> list[str]:
         "cache_type_k": "heads",
     }
     fixed["head_size"] = recipe_of(model).architecture.startswith("deepseek4")  # a constant of the design
+    fixed["magnitude"] = recipe_of(model).architecture in _SQUARING
     fixed |= dict.fromkeys(_ROUTING, recipe_of(model).architecture != "deepseek2")
     fixed |= dict.fromkeys(_OPTIONAL_TENSORS, recipe_of(model).architecture != "llama")
     settings = [*SETTINGS, *(OFFLOAD if on_gpu else ())]
