@@ -17,6 +17,7 @@ from pplreg.core.errors import PplregError
 from pplreg.core.records import Identity
 from pplreg.core.runs import AuditRequest, Role, Run, RunFailure, RunRequest
 from pplreg.engine.engine import Engine
+from pplreg.engine.machine import usable_cpus
 from pplreg.engine.pool import EnginePool, Lane, Need
 from pplreg.engine.supervisor import failure_of
 from pplreg.engine.worker import Worker
@@ -49,6 +50,13 @@ def _lane(request: RunRequest, engine: Engine) -> Lane:
     return "turns" if (settings.stepwise or settings.ramp) and settings.gpu_layers < 0 else "plain"
 
 
+def _cores(request: RunRequest, engine: Engine) -> int:
+    """OpenMP lets more threads than CPUs sleep while they wait, and on a tiny model they mostly wait."""
+    threads = request.job.settings.threads or 1
+    sleeping = threads > usable_cpus() and "OPENMP" in engine.inventory.cpu_features
+    return 1 if sleeping and request.model.parameters <= _LONG_PARAMETERS else threads
+
+
 def need_of(request: RunRequest, engine: Engine) -> Need:
     """Memory is estimated from above: a float32 cache without grouped heads, and no flash attention."""
     model, settings = request.model, request.job.settings
@@ -60,7 +68,7 @@ def need_of(request: RunRequest, engine: Engine) -> Need:
     return Need(
         engine,
         on_cpu,
-        settings.threads or 1,
+        _cores(request, engine),
         request.job.env,
         # Repacking copies the weights; and a GPU may share the host's memory.
         host_bytes=_PROCESS_BYTES + logits + working + (model.file_bytes if on_cpu else _DRIVER_BYTES),
