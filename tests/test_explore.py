@@ -44,6 +44,14 @@ def test_a_seed_gives_the_same_valid_draws_in_any_process():
     assert {each["model"] for each in drawn} == set(space.models())
 
 
+def test_only_a_gpu_gets_layers_of_real_size_and_long_contexts():
+    def largest(axis, on_gpu):
+        return max(each.get(axis, 0) for each in first(100, 3, on_gpu))
+
+    for axis in ("width", "hidden", "ctx_size"):
+        assert largest(axis, False) <= max(space.AXES[axis]) < largest(axis, True)
+
+
 def test_most_draws_keep_what_is_favoured():
     favoured = {"model": "mamba2", "quantize": "Q6_K"}
     assert 15 <= sum(favoured.items() <= each.items() for each in first(20, 1, False, [favoured])) < 20

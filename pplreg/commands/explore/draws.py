@@ -16,6 +16,7 @@ from pplreg.inputs.zoo.recipe import parameters_of, parse_address
 from pplreg.inputs.zoo.space import Choice
 
 _CANDIDATES = 12  # of which the one that brings most that is new, for its cost, is taken
+_LARGE_EVERY = 20  # draws, on a GPU; their cost would never let them win otherwise
 _CHANCES = {
     "quantize": 0.95,
     "step": 0.75,
@@ -58,9 +59,8 @@ def _value(axis: str, chance: random.Random) -> Any:
     return "ramp" if axis == "step" and chance.random() < 0.5 else chance.choice(space.AXES[axis])
 
 
-def _with(choice: Choice, axis: str, chance: random.Random) -> Choice:
+def _with(choice: Choice, axis: str, value: Any, chance: random.Random) -> Choice:
     """Another width may need another size of head."""
-    value = _value(axis, chance)
     fitting = [size for size in range(32, 257, 2) if axis == "width" and not value % size]
     wider = (
         [{"head_size": chance.choice(fitting)}]
@@ -79,7 +79,16 @@ def _random_choice(chance: random.Random, on_gpu: bool, kept: Choice) -> Choice:
             continue
         wanted = chance.random() < _CHANCES.get(axis, _RARE_CHANCE if axis in _RARE else _USUAL_CHANCE)
         if wanted:
-            choice = _with(choice, axis, chance)
+            choice = _with(choice, axis, _value(axis, chance), chance)
+    return choice
+
+
+def _enlarged(choice: Choice, chance: random.Random) -> Choice:
+    """The type is a plain one, since the others take up to minutes to quantize at that size."""
+    choice = {"quantize": chance.choice(space.PLAIN_TYPES), **choice}
+    for axis, value in chance.choice(space.LARGE).items():
+        if axis in space.axes_of(choice["model"], True):
+            choice = _with(choice, axis, value, chance)
     return choice
 
 
@@ -104,8 +113,10 @@ def draws(seed: int, on_gpu: bool, favoured: Sequence[Choice] = ()) -> Iterator[
     names = [name for name in space.models() for _ in range(math.ceil(rarity(name)))]
     models = itertools.chain.from_iterable(chance.sample(names, len(names)) for _ in itertools.count())
     for number in itertools.count():
-        kept = chance.choice(favoured) if favoured and number % 4 != 3 else {}
+        kept: Choice = chance.choice(favoured) if favoured and number % 4 != 3 else {}
         kept = {"model": next(models), **kept}
+        if on_gpu and not (number + 1) % _LARGE_EVERY:
+            kept = _enlarged(kept, chance)
         choice = max((_random_choice(chance, on_gpu, kept) for _ in range(_CANDIDATES)), key=novelty.merit)
         novelty.add(choice)
         yield choice

@@ -83,6 +83,13 @@ OFFLOAD: Mapping[str, tuple[Any, ...]] = {
     "cpu_moe": (True,),
 }
 AXES = {**PARAMETERS, **SETTINGS, **OFFLOAD}
+# A GPU divides such work among its blocks in other ways: the layers of real models, and long contexts.
+LARGE: tuple[Mapping[str, int], ...] = (
+    {"layers": 1, "width": 1536, "hidden": 8960},
+    {"layers": 1, "width": 2048, "hidden": 8192},
+    {"ctx_size": 1100},
+    {"ctx_size": 2100},
+)
 
 
 def models() -> list[str]:
