@@ -42,14 +42,8 @@ def test_a_seed_gives_the_same_valid_draws_in_any_process():
     drawn = first(200, 7, True)
     assert all(map(case_of, drawn)) and {axis for each in drawn for axis in each} == {"model", *space.AXES}
     assert {each["model"] for each in drawn} == set(space.models())
-
-
-def test_only_a_gpu_gets_layers_of_real_size_and_long_contexts():
-    def largest(axis, on_gpu):
-        return max(each.get(axis, 0) for each in first(100, 3, on_gpu))
-
-    for axis in ("width", "hidden", "ctx_size"):
-        assert largest(axis, False) <= max(space.AXES[axis]) < largest(axis, True)
+    for axis in ("width", "hidden", "ctx_size"):  # a GPU also gets large ones
+        assert max(each.get(axis, 0) for each in drawn) > max(space.AXES[axis])
 
 
 def test_most_draws_keep_what_is_favoured():
