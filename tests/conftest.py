@@ -99,6 +99,12 @@ def cli(capsys, tmp_path, monkeypatch):
     return run
 
 
+@pytest.fixture
+def no_search(monkeypatch):
+    """For a failure whose search for the op would use up its time, in a test of the verdict alone."""
+    monkeypatch.setattr("pplreg.commands.check._SEARCH_SECONDS", 0)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "tiny.gguf"

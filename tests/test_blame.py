@@ -124,7 +124,7 @@ def test_a_full_stdout_neither_makes_nor_hides_a_failure(cli, suite, faulty, red
     assert (run_with(redirection, *options), run_with(redirection, *options, fault="scale")) == (code, 1)
 
 
-def test_a_crash_of_a_twin_is_still_the_kernels(cli, suite, faulty):
+def test_a_crash_of_a_twin_is_still_the_kernels(cli, suite, faulty, no_search):
     edit_suite('parity = ["whole-chunk"]', 'parity = ["flash-attn"]')
     done = cli("check", *suite, "-k", "whole", "--engine", faulty, fault="softmax-abort")
     assert (done.code, done.verdicts) == (1, {"whole": "crashed"}) and "in the case's twin" in done.out

@@ -135,7 +135,7 @@ def test_a_fault_that_the_reference_has_too_is_older_than_the_change(
     ("before", "after"),
     [("softmax-gain", "softmax-loss"), ("late-decode", "late-decode,scale"), ("race", "crash")],
 )
-def test_an_older_fault_does_not_cover_a_new_one(cli, suite, with_fault, before, after):
+def test_an_older_fault_does_not_cover_a_new_one(cli, suite, with_fault, no_search, before, after):
     edit_suite('parity = ["whole-chunk"]', 'parity = ["whole-chunk", "flash-attn"]')
     assert (
         cli(
