@@ -26,7 +26,6 @@ QUICK = {"corpus": "sample", "ctx_size": 64, "batch_size": 64, "chunks": 1, "thr
 UNREAD = re.compile(r"blk\.0\.time_mix_v\d|rope_factors_short")
 # Long enough for DeepSeek-V4 to compress 128 tokens, and for an indexer to have a choice.
 CONTEXT = {"deepseek4": 136}
-ONE_OF_EACH_KIND = ("llama", "gemma3", "qwen3-moe", "deepseek3", "qwen3.5", "mamba2", "rwkv7")
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +34,7 @@ def workspace():
         yield opened
 
 
-@pytest.mark.parametrize(
-    "row", [pytest.param(row, marks=() if row in ONE_OF_EACH_KIND else pytest.mark.whole_zoo) for row in ROWS]
-)
+@pytest.mark.parametrize("row", ROWS)
 def test_every_tensor_reaches_the_logits(workspace, row, tmp_path):
     generate(recipe_of(row), path := tmp_path / "model.gguf")
     size = CONTEXT.get(row, 48)

@@ -118,4 +118,3 @@ jobs:
           arguments: -k distilgpt2-f16
           name: real-models
       - run: PPLREG_WIKITEXT="$PPLREG_CACHE/corpora/wiki.test.raw" nox -s tests -- -m real_models
-      - run: nox -s tests -- -m whole_zoo
