@@ -91,6 +91,10 @@ class Engine:
         assert isinstance(inventory, Inventory)
         return inventory
 
+    @property
+    def has_openmp(self) -> bool:
+        return "OPENMP" in self.inventory.cpu_features
+
     def free_device_memory(self) -> int:
         free = self._ask("free_device_memory", self.gpus)
         assert isinstance(free, int)

@@ -53,7 +53,7 @@ def _lane(request: RunRequest, engine: Engine) -> Lane:
 def _cores(request: RunRequest, engine: Engine) -> int:
     """OpenMP lets more threads than CPUs sleep while they wait, and on a tiny model they mostly wait."""
     threads = request.job.settings.threads or 1
-    sleeping = threads > usable_cpus() and "OPENMP" in engine.inventory.cpu_features
+    sleeping = threads > usable_cpus() and engine.has_openmp
     return 1 if sleeping and request.model.parameters <= _LONG_PARAMETERS else threads
 
 

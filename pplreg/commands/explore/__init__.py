@@ -162,9 +162,7 @@ def explore(workspace: Workspace, duration: float | None, seed: int | None, fold
     )
     workspace.progress.step(f"exploring with --seed {tally.seed}")
     jobs = options.jobs or min(fast_cores(), _MOST_JOBS)
-    with_openmp = all(
-        "OPENMP" in each.inventory.cpu_features for each in (engines.tested, engines.against) if each
-    )
+    with_openmp = all(each.has_openmp for each in (engines.tested, engines.against) if each)
     pool = workspace.open_pool(jobs, shares_cores=with_openmp)
     bench = Bench(workspace, pool)
     finder = Finder(workspace, bench, result, folder)
