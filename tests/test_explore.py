@@ -51,6 +51,16 @@ def test_most_draws_keep_what_is_favoured():
     assert 15 <= sum(favoured.items() <= each.items() for each in first(20, 1, False, [favoured])) < 20
 
 
+def test_large_and_favoured_draws_fall_to_each_of_four_shards():
+    favoured = {"model": "llama", "quantize": "Q8_0"}
+    large = [
+        number
+        for number, each in enumerate(first(120, 1, True, [favoured]))
+        if favoured.items() <= each.items() and any(sizes.items() <= each.items() for sizes in space.LARGE)
+    ]
+    assert {number % 4 for number in large} == {0, 1, 2, 3}
+
+
 def test_shrinking_keeps_only_the_trigger():
     def fails(choice):
         return choice.get("threads", 1) >= 3 and choice.get("quantize") in ("Q4_0", "Q6_K")

@@ -16,7 +16,9 @@ from pplreg.inputs.zoo.recipe import parameters_of, parse_address
 from pplreg.inputs.zoo.space import Choice
 
 _CANDIDATES = 12  # of which the one that brings most that is new, for its cost, is taken
-_LARGE_EVERY = 20  # draws, on a GPU; their cost would never let them win otherwise
+# These two are primes, so that such draws fall to every twin's turn and, mostly, to every shard.
+_LARGE_EVERY = 19  # draws, on a GPU; their cost would never let them win otherwise
+_UNFAVOURED_EVERY = 5
 _CHANCES = {
     "quantize": 0.95,
     "step": 0.75,
@@ -107,15 +109,15 @@ def choice_like(case: Case) -> Choice:
 
 
 def draws(seed: int, on_gpu: bool, favoured: Sequence[Choice] = ()) -> Iterator[Choice]:
-    """Three in four are variations on one of the favoured, if there are any."""
+    """Four in five are variations on one of the favoured, if there are any."""
     chance, novelty = random.Random(seed), Novelty()
     # Every model runs the common kernels, so those with kernels of their own get more turns.
     names = [name for name in space.models() for _ in range(math.ceil(rarity(name)))]
     models = itertools.chain.from_iterable(chance.sample(names, len(names)) for _ in itertools.count())
-    for number in itertools.count():
-        kept: Choice = chance.choice(favoured) if favoured and number % 4 != 3 else {}
+    for number in itertools.count(1):
+        kept: Choice = chance.choice(favoured) if favoured and number % _UNFAVOURED_EVERY else {}
         kept = {"model": next(models), **kept}
-        if on_gpu and not (number + 1) % _LARGE_EVERY:
+        if on_gpu and not number % _LARGE_EVERY:
             kept = _enlarged(kept, chance)
         choice = max((_random_choice(chance, on_gpu, kept) for _ in range(_CANDIDATES)), key=novelty.merit)
         novelty.add(choice)
