@@ -18,6 +18,8 @@ _FUNCTIONS = {"len": len, "max": max, "sum": sum, "int": int, "list": list, "ran
 _MAY_BE_ZERO = ("seed", "yarn", "groups_used")
 _LARGEST = 1 << 24
 _MOST_LAYERS = 256
+# They are slow to make, and `explore` reads thousands of addresses.
+_ADAPTERS: dict[type, TypeAdapter[object]] = {kind: TypeAdapter(kind) for kind in (bool, int, float, str)}
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ def _in_use(row: Table, defaults: Table) -> list[str]:
 
 def _override(name: str, text: str, default: object) -> object:
     try:
-        value = TypeAdapter(type(default)).validate_python(text)
+        value = _ADAPTERS[type(default)].validate_python(text)
     except ValidationError as error:
         raise UsageError(f"{name} is {text!r}, but must be a value like {str(default).lower()}") from error
     most = _MOST_LAYERS if name == "layers" else _LARGEST
