@@ -207,9 +207,11 @@ def test_the_rounding_of_a_few_gates_is_no_gain_of_the_many_values_that_they_sca
     assert max(excess(seed, 1) for seed in range(200)) < 1 < min(excess(seed, 1.05) for seed in range(20))
 
 
-def after_a_product(weights, type_name, x, op, parameters=()):
+def after_a_product(weights, type_name, x, op, parameters=(), backend="x86"):
     shape = (1, 1, len(x), len(weights))
-    product = Call("MUL_MAT", (Operand.of(weights, type_name), Operand.of(x)), bytes(64), shape)
+    product = Call(
+        "MUL_MAT", (Operand.of(weights, type_name), Operand.of(x)), bytes(64), shape, backend=backend
+    )
     whole = View(0, 0, shape, (0, 0, len(weights), 1))
     return Chain([Step(product, {}), Step(call(op, [None], shape, parameters), {0: whole})])
 
@@ -224,6 +226,26 @@ def test_rounding_that_carries_a_value_across_a_clamp_is_sound():
         < 1
         < chain.deviation(1, Operand.of(output * 1.01)).excess
     )
+
+
+def test_a_square_doubles_the_gain_of_a_gpu_that_truncates():
+    weights, x = (np.float32(random.normal(size=(rows, 256))) for rows in (512, 64))
+    cut_weights, cut_x = ((each.view(np.int32) & -(1 << 13)).view(np.float32) for each in (weights, x))
+    output = np.square(cut_x.astype(float) @ cut_weights.T)
+    chain = after_a_product(weights.astype(float), "f32", x.astype(float), "SQR", backend="cuda")
+    sound, faulty = (chain.deviation(1, Operand.of(output * gain)).excess for gain in (1, 0.998))
+    assert sound < 1 < faulty
+
+
+def test_an_indexer_whose_heads_cancel_may_still_round_its_queries():
+    queries, keys = random.normal(size=(1, 1, 2, 128)), random.normal(size=(1, 1, 1, 128))
+    queries *= np.sign(queries @ keys.mT)
+    matches = (queries @ keys.mT).ravel()
+    weights = np.array([1 / matches[0], -1.001 / matches[1]])
+    sources = [keys, weights, np.zeros(1)]
+    rounded = compute("LIGHTNING_INDEXER", [queries.astype(np.float16).astype(float), *sources], (1, 1, 1, 1))
+    indexer = call("LIGHTNING_INDEXER", [queries, *sources], (1, 1, 1, 1))
+    assert deviation(indexer, rounded).excess < 1 < deviation(indexer, rounded + 0.1).excess
 
 
 def test_equal_activations_that_all_round_one_way_are_no_gain():

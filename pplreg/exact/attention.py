@@ -119,6 +119,13 @@ def lightning_indexer(call: Call) -> Array:
     return np.asarray(scores + tiled(mask[:, :, : call.shape[2]], call.shape))
 
 
+def indexer_cancellation(call: Call) -> Array:
+    """The heads' scores may cancel. The error of queries and keys in half precision does not."""
+    queries, keys, weights = (np.square(each) for each in (call[0], call[1][:, :, 0], call[2][:, 0]))
+    squares = np.einsum("sthd,sth->std", queries, weights) @ keys.mT
+    return np.asarray(rounding.MARGIN * 2 * rounding.HALF * np.sqrt(squares[:, None]))
+
+
 def _positions(call: Call, pairs: int) -> Array:
     """For each token and pair. With sections, a token has four positions, and each pair follows one."""
     positions, mode, sections = call[1].reshape(-1, call.shape[1]), call.integers[2], call.integers[11:15]

@@ -184,6 +184,17 @@ class Chain:
             return np.asarray(np.inf)
         return row_sizes(np.sqrt(squares / len(tries)))
 
+    def _grown_gain(self, at: int, step: int) -> float:
+        """What later steps add to the gain that is sound for this one. A square doubles it."""
+        call, plain = self._plain.calls[step], self._plain.exact[at]
+        gain = DEFINITIONS[call.op].sound.gain(call)
+        try:
+            scaled = _Evaluation(self._steps[: at + 1], lambda i, _, exact: exact * (1 + gain * (i == step)))
+        except Undecidable:
+            return 0
+        along = np.nansum((scaled.exact[at] - plain) * plain) / max(np.nansum(np.square(plain)), 1e-300)
+        return max(float(abs(along)) - gain, 0)
+
     def _independent_values(self, carried: Mapping[int, Array], whole: Array) -> float:
         """A step's few errors may be spread over many outputs, as a gate's are. By Satterthwaite's rule."""
         shares = {step: np.nan_to_num(np.square(error / whole)).mean() for step, error in carried.items()}
@@ -215,8 +226,8 @@ class Chain:
         if rough and deviation and deviation.excess > _NEAR:  # in a single try, errors may have cancelled
             carried = {step: self._carried_error(at, [step], thorough=True) for step in rough}
             whole = reduce(np.hypot, carried.values(), own)
-            multiplying = (calls[step] for step in chain if DEFINITIONS[calls[step].op].is_product)
-            gain = sum(map(products.rounding_gain, multiplying))
+            multiplying = (step for step in chain if DEFINITIONS[calls[step].op].is_product)
+            gain = sum(products.rounding_gain(calls[s]) + self._grown_gain(at, s) for s in multiplying)
             deviation = judged(whole, self._independent_values(carried, whole), gain)
         if deviation and deviation.columns and definitions[-1].is_product:
             first, last = products.Product.of(call).rows[list(deviation.columns)]

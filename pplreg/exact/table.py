@@ -42,6 +42,10 @@ _SUMS = Sound(
 )
 _PRODUCT = Sound(products.sound_error, _SUMS.gain, products.freedom)
 _ATTENTION = Sound(attention.attention_error, attention.attention_gain, attention.attention_freedom)
+_INDEXER = Sound(
+    lambda call, exact: np.hypot(6e-3 * row_sizes(exact), attention.indexer_cancellation(call)),
+    lambda _: 2.4e-3,
+)
 
 
 def _whole(call: Call, output: Operand) -> Array:
@@ -141,7 +145,7 @@ DEFINITIONS = {
     "MUL_MAT_ID": Definition(products.product, _PRODUCT, "heavy", products.sampled_columns),
     "SOFT_MAX": Definition(attention.soft_max, _APPROXIMATE),
     "FLASH_ATTN_EXT": Definition(attention.flash_attention, _ATTENTION, "heavy"),
-    "LIGHTNING_INDEXER": Definition(attention.lightning_indexer, _relative(lambda _: 6e-3), "heavy"),
+    "LIGHTNING_INDEXER": Definition(attention.lightning_indexer, _INDEXER, "heavy"),
     "ROPE": Definition(attention.rope, _ANGLES),
     "ROPE_BACK": Definition(attention.rope, _ANGLES),
     "SSM_CONV": Definition(recurrent.ssm_conv),
