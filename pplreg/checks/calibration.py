@@ -15,9 +15,8 @@ def calibrate(trial: Trial, request: RunRequest | None = None) -> Calibrated | I
     """Of the case's own run, unless another is named."""
     request, model = request or trial.prepared.request(), trial.prepared.model
     types, settings = model.facts.tensor_types, request.job.settings
-    nudged = [
-        replace(request, nudge=n, census=False) for n in floors.nudges(types, settings, model.heavy_tails)
-    ]
+    nudges = floors.nudges(request.job.backend, types, settings, model.heavy_tails)
+    nudged = [replace(request, nudge=nudge, census=False) for nudge in nudges]
     traces: list[Trace] = []
     for each in (request, *nudged):
         if isinstance(run := trial.executor.run(each), RunFailure):

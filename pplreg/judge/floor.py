@@ -34,9 +34,11 @@ _COARSER_GRID, _HALF_PRECISION_SUMS = 1.25, 0.04
 _SIZES = ("scatter", "window_peak", "token_peak", "nll", "entropy")
 
 
-def nudges(tensor_types: Iterable[str], settings: Settings, heavy_tails: bool) -> list[Nudge]:
-    caches = {settings.cache_type_k, settings.cache_type_v}
-    coarse = {"bf16", "f8_e4m3"} & set(tensor_types) or caches - {"f32", "f16", "q8_0"}
+def nudges(backend: str, tensor_types: Iterable[str], settings: Settings, heavy_tails: bool) -> list[Nudge]:
+    types, caches = set(tensor_types), {settings.cache_type_k, settings.cache_type_v}
+    # For small batches, CUDA cuts float32 off at 10 bits. Those errors all point one way, and so add up.
+    truncated = backend == "cuda" and types - {"i32"} == {"f32"}
+    coarse = truncated or {"bf16", "f8_e4m3"} & types or caches - {"f32", "f16", "q8_0"}
     size = _ROUTER_STEP if heavy_tails else _COARSE_STEP if coarse else HALF_PRECISION_STEP
     return [Nudge(size, seed) for seed in range(_CALIBRATION_RUNS)]
 
