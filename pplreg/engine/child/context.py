@@ -54,6 +54,8 @@ class Context:
         try:
             self._confirm_sizes(options)
             self.flash_attn = log.confirm_context(log.since(start), settings)
+            if settings.cache_op == "shift":  # one that cannot may abort on the prompt's positions
+                self.edit(Edit("shift", 0, 0))
             self._warm_up()
         except BaseException:
             self.close()
