@@ -5,12 +5,17 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from pplreg.commands.explore import shrinking
+from pplreg.commands.explore.backlog import Backlog, Failure
 from pplreg.commands.explore.draws import case_of, draws
+from pplreg.commands.explore.symptom import is_refusal
+from pplreg.core.findings import Interrupted
+from pplreg.core.runs import RunFailure
 from pplreg.inputs.known_faults import known_faults
 from pplreg.inputs.zoo import space
 
@@ -113,8 +118,37 @@ def test_a_known_fault_is_found_and_does_not_fail_the_search(cli, drawing):
     assert done.code == 0 and done.case()["known"] in [fault.reason for fault in known_faults()]
 
 
+def test_each_known_fault_is_told_by_what_a_draw_has():
+    cases = [case_of(each) for each in first(60, 3, True)]
+    for fault in known_faults():
+        anywhere = replace(fault, symptom="", platforms="*")
+        assert sum(anywhere.explains(case, "", "") for case in cases) < len(cases)
+
+
+@pytest.mark.parametrize(
+    ("file", "refused"), [("src/models/phi3.cpp", True), ("ggml/src/ggml-cuda/wkv.cu", False)]
+)
+def test_an_assertion_at_the_start_is_a_refusal_unless_a_kernel_makes_it(file, refused):
+    failure = RunFailure(
+        "crashed", "died of SIGABRT", (f"/ggml-org/llama.cpp/{file}:7: GGML_ASSERT(n) failed",)
+    )
+    assert is_refusal(Interrupted(failure)) == refused
+
+
+def test_failures_are_followed_up_at_once_only_if_their_causes_look_different():
+    backlog, handled = Backlog(), []
+    backlog.waiting += [Failure({}, None, at, cause) for at, cause in enumerate("aabc")]
+
+    def follow_up(failure):  # as if another job came by meanwhile
+        backlog.work_off(follow_up, 2, lambda: False)
+        handled.append(failure.seconds)
+
+    backlog.work_off(follow_up, 2, lambda: False)
+    assert handled == [2, 3, 0, 1]
+
+
 def test_a_refusal_is_no_finding_but_nothing_but_refusals_is_no_pass(cli, drawing):
-    drawing({"model": "qwen3.5", "cache_op": "shift"})
+    drawing({"model": "deepseek4", "cache_op": "shift", "ctx_size": 2100})  # its prompt would abort
     done = cli("explore", "--duration", 1, "--jobs", 1)
     assert done.code == 125 and not Path("pplreg-findings").exists()
 

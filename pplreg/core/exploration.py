@@ -23,6 +23,7 @@ class Exploration(Record):
     judged: int = 0
     refused: int = 0  # by the engine, cleanly
     undecided: int = 0  # too noisy to judge, or failing only once
+    left_over: int = 0  # failures that were still waiting when a search with a finding ended
     older: int = 0  # failures that the --against engine has too
     ops: list[str] = Field(default_factory=list)  # with their weight types
     architectures: list[str] = Field(default_factory=list)

@@ -29,6 +29,7 @@ class KnownFault:
             "sequences": case.settings.sequences,
             "quantized_cache": case.settings.quantized_cache,
             "quantize": case.quantize or "F32",
+            "quantized_weights": case.quantize not in (None, "F32", "F16", "BF16"),
             "lora": case.lora,
             "architecture": recipe.architecture,
             "tensors": {name.removesuffix(".weight") for layer in recipe.layers for name in layer},

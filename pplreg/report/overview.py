@@ -117,8 +117,9 @@ def exploration(result: Result) -> list[str]:
     aside = {
         "were refused by the engine": tally.refused,
         "were too noisy or too rare to confirm": tally.undecided,
+        "fail on the other build too": tally.older,
+        "more failed, and were not looked into": tally.left_over,
     }
-    aside["fail on the other build too"] = tally.older
     return [
         f"--seed {tally.seed}: judged {counted(tally.judged, 'case')} in {tally.seconds:.0f} s, of "
         f"{counted(len(tally.architectures), 'architecture')}, with {len(ops)} kinds of op "

@@ -5,8 +5,7 @@ import math
 import secrets
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -14,13 +13,14 @@ from pathlib import Path
 from pplreg.commands import coverage
 from pplreg.commands.coverage.base import base_of
 from pplreg.commands.coverage.probing import Prober
+from pplreg.commands.explore.backlog import Backlog, Failure
 from pplreg.commands.explore.bench import Bench
 from pplreg.commands.explore.draws import case_of, choice_like, draws
 from pplreg.commands.explore.finder import Finder
-from pplreg.commands.explore.symptom import Symptom, is_refusal
+from pplreg.commands.explore.symptom import is_refusal
 from pplreg.commands.workspace import Workspace
 from pplreg.core.errors import PplregError, UsageError
-from pplreg.core.exploration import Discovery, Exploration
+from pplreg.core.exploration import Exploration
 from pplreg.core.findings import Findings, Interrupted, Scored
 from pplreg.core.result import Result
 from pplreg.engine.machine import fast_cores
@@ -32,7 +32,7 @@ from pplreg.judge.decide import is_fault
 DEFAULT_DURATION, DEFAULT_FOLDER = 600.0, Path("pplreg-findings")
 _MOST_JOBS, _SECONDS_BETWEEN_LINES = 16, 30
 _HOPELESS_REFUSALS = 25  # with not one case judged
-_Failure = tuple[Choice, Symptom, float]  # with the seconds into the search
+_SHARE_THAT_SHRINKS = 0.25  # of the jobs, at most, while the others draw
 
 
 def _favoured(workspace: Workspace) -> list[Choice]:
@@ -58,11 +58,11 @@ class _Search:
         self, workspace: Workspace, bench: Bench, finder: Finder, tally: Exploration, duration: float
     ) -> None:
         self._workspace, self._bench, self._finder, self._tally = workspace, bench, finder, tally
-        self._lock, self._following_up = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()
         self._started = self._told = time.monotonic()
         self._deadline = self._started + duration
         self._ops, self._architectures = set[str](), set[str]()
-        self._failures, self._likely_known = deque[_Failure](), deque[_Failure]()
+        self._failures, self._likely_known = Backlog(), Backlog()
 
     @property
     def seconds(self) -> float:
@@ -92,30 +92,22 @@ class _Search:
         self._told = time.monotonic() if due else self._told
         (progress.step if due else progress.tick)(
             f"{tally.judged} cases of {len(tally.architectures)} architectures, with {len(tally.ops)} "
-            f"pairs of an op and a type; findings: {len(tally.discoveries)}"
+            f"pairs of an op and a type; findings: {len(self._finder.discoveries)}"
         )
+
+    def _failed_fast(self) -> bool:
+        return self._workspace.options.fail_fast and self._finder.has_news
 
     def _is_over(self) -> bool:
-        return time.monotonic() > self._deadline or (
-            self._workspace.options.fail_fast and self._finder.has_news
-        )
+        return time.monotonic() > self._deadline or self._failed_fast()
 
-    def _follow_up(self, failures: deque[_Failure], stops: Callable[[], bool]) -> None:
-        """One job at a time, so that two failures of one cause are not both shrunk."""
-        while failures and not stops() and self._following_up.acquire(blocking=False):
-            try:
-                if failures:
-                    choice, symptom, seconds = failures.popleft()
-                    outcome = self._finder.follow_up(choice, symptom)
-                    with self._lock:
-                        self._tally.undecided += outcome is False
-                        if isinstance(outcome, Discovery):
-                            outcome.seconds = seconds
-                            self._tally.discoveries.append(outcome)
-            finally:
-                self._following_up.release()
+    def _follow_up(self, failure: Failure) -> None:
+        real = self._finder.follow_up(failure.choice, failure.symptom, failure.seconds)
+        with self._lock:
+            self._tally.undecided += not real
 
-    def work(self, choices: Iterator[tuple[int, Choice]]) -> None:
+    def work(self, choices: Iterator[tuple[int, Choice]], jobs: int) -> None:
+        shrinking = 1 if self._workspace.options.fail_fast else math.ceil(jobs * _SHARE_THAT_SHRINKS)
         while not self._is_over():
             with self._lock:
                 number, choice = next(choices)
@@ -126,16 +118,20 @@ class _Search:
                 self._count(choice, findings)
                 self._show_progress()
             if found := self._bench.symptoms(findings):
-                queue = self._likely_known if self._finder.looks_known(choice, found[0]) else self._failures
-                queue.append((choice, found[0], self.seconds))
-            self._follow_up(self._failures, lambda: self._finder.has_news and self._is_over())
+                known = self._finder.looks_known(choice, found[0])
+                failure = Failure(choice, found[0], self.seconds, known.reason if known else str(found[0]))
+                (self._likely_known if known else self._failures).waiting.append(failure)
+            self._failures.work_off(
+                self._follow_up, shrinking, lambda: self._finder.has_news and self._is_over()
+            )
 
-    def finish(self) -> None:
+    def finish(self, jobs: int) -> None:
         """Known faults have waited, as shrinking them would take the search's time."""
-        self._follow_up(self._failures, lambda: self._finder.has_news)
-        self._follow_up(
-            self._likely_known, lambda: self._workspace.options.fail_fast and self._finder.has_news
-        )
+        self._likely_known.work_off(self._follow_up, jobs, self._failed_fast)
+
+    @property
+    def left_over(self) -> int:
+        return len(self._failures.waiting) + len(self._likely_known.waiting)
 
 
 def explore(workspace: Workspace, duration: float | None, seed: int | None, folder: Path | None) -> Result:
@@ -169,10 +165,10 @@ def explore(workspace: Workspace, duration: float | None, seed: int | None, fold
     search = _Search(workspace, bench, finder, tally, duration or DEFAULT_DURATION)
     with ThreadPoolExecutor(jobs) as threads:
         try:
-            list(threads.map(lambda _: search.work(choices), range(jobs)))
-            search.finish()
+            list(threads.map(lambda _: search.work(choices, jobs), range(jobs)))
+            list(threads.map(lambda _: search.finish(jobs), range(jobs)))
         finally:
             pool.stop()
-    tally.seconds = search.seconds
+    tally.seconds, tally.left_over, tally.discoveries = search.seconds, search.left_over, finder.discoveries
     update = {"exploration": tally, "notes": workspace.notes, "culprits": culprits.of_cases(result.cases)}
     return result.model_copy(update=update)

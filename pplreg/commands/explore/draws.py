@@ -19,6 +19,8 @@ _CANDIDATES = 12  # of which the one that brings most that is new, for its cost,
 # These two are primes, so that such draws fall to every twin's turn and, mostly, to every shard.
 _LARGE_EVERY = 19  # draws, on a GPU; their cost would never let them win otherwise
 _UNFAVOURED_EVERY = 5
+# The cache is padded to 256 cells, so a shorter context sees all of it at once. To a GPU they cost the same.
+_PAST_THE_PADDING = [size for size in space.AXES["ctx_size"] if size > 256]
 _CHANCES = {
     "quantize": 0.95,
     "step": 0.75,
@@ -119,6 +121,8 @@ def draws(seed: int, on_gpu: bool, favoured: Sequence[Choice] = ()) -> Iterator[
         kept = {"model": next(models), **kept}
         if on_gpu and not number % _LARGE_EVERY:
             kept = _enlarged(kept, chance)
+        elif on_gpu and chance.random() < 0.5:
+            kept = {"ctx_size": chance.choice(_PAST_THE_PADDING), **kept}
         choice = max((_random_choice(chance, on_gpu, kept) for _ in range(_CANDIDATES)), key=novelty.merit)
         novelty.add(choice)
         yield choice

@@ -1,6 +1,7 @@
 """Turns failing draws into findings: confirmed, shrunk, saved, and one for each cause."""
 
 import shlex
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,11 +36,15 @@ class _Cause:
 
 
 class Finder:
-    """It is not safe from several threads."""
-
     def __init__(self, workspace: Workspace, bench: Bench, result: Result, folder: Path) -> None:
         self._workspace, self._bench, self._result, self._folder = workspace, bench, result, folder
         self._causes: list[_Cause] = []
+        self._lock = threading.RLock()
+
+    @property
+    def discoveries(self) -> list[Discovery]:
+        """In the order of the result's cases."""
+        return [cause.discovery for cause in self._causes]
 
     @property
     def has_news(self) -> bool:
@@ -57,10 +62,10 @@ class Finder:
         )
         return next(fitting, None)
 
-    def looks_known(self, choice: Choice, symptom: Symptom) -> bool:
+    def looks_known(self, choice: Choice, symptom: Symptom) -> KnownFault | None:
         """Only shrinking tells for sure."""
         case = case_of(choice)
-        return bool(case and self._known(case, symptom))
+        return self._known(case, symptom) if case else None
 
     def _earlier(self, choice: Choice, symptom: Symptom, shrunk: bool) -> _Cause | None:
         """An op or an abort names its cause. A failure of the logits alone is told by its trigger."""
@@ -156,27 +161,32 @@ class Finder:
                 return findings
         return None
 
-    def follow_up(self, choice: Choice, symptom: Symptom) -> Discovery | bool:
-        """The finding if it is a new one; else whether the failure was real."""
-        if cause := self._earlier(choice, symptom, shrunk=False):
-            cause.discovery.failures += 1
+    def _counted(self, choice: Choice, symptom: Symptom, shrunk: bool) -> bool:
+        """Whether it has an earlier finding's cause, to whose failures it is then added."""
+        with self._lock:
+            if cause := self._earlier(choice, symptom, shrunk):
+                cause.discovery.failures += 1
+            return cause is not None
+
+    def follow_up(self, choice: Choice, symptom: Symptom, seconds: float) -> bool:
+        """Whether the failure was real. It was met so many `seconds` into the search."""
+        if self._counted(choice, symptom, shrunk=False):
             return True
         if not (findings := self._confirmed(choice, symptom)):
             return False
         draft = self._folder / f"{saving.name_of(choice, str(symptom))}.toml"
         saving.write_suite(draft, choice, str(symptom))  # in case of Ctrl-C while it shrinks
         trigger, fails = self._shrunk(choice, symptom)
-        if cause := self._earlier(trigger, symptom, shrunk=True):
-            cause.discovery.failures += 1
-            draft.unlink()
-            return True
-        smallest = shrinking.smallest(trigger, fails)
-        if again := self._confirmed(smallest, symptom):
-            choice, findings = smallest, again
-        case = case_of(trigger)
-        assert case is not None
-        discovery = self._save(choice, trigger, symptom, findings, known := self._known(case, symptom))
-        if Path(discovery.suite) != draft:
-            draft.unlink()
-        self._causes.append(_Cause(symptom, trigger, known, discovery))
-        return discovery
+        if not self._earlier(trigger, symptom, shrunk=True):
+            smallest = shrinking.smallest(trigger, fails)
+            if again := self._confirmed(smallest, symptom):
+                choice, findings = smallest, again
+        with self._lock:  # another job may have come to the same cause
+            if not self._counted(trigger, symptom, shrunk=True):
+                known = self.looks_known(trigger, symptom)
+                discovery = self._save(choice, trigger, symptom, findings, known)
+                discovery.seconds = seconds
+                self._causes.append(_Cause(symptom, trigger, known, discovery))
+            if not any(Path(each.suite) == draft for each in self.discoveries):
+                draft.unlink()
+        return True

@@ -10,6 +10,7 @@ from pplreg.report.ops import culprits_of
 # Noise alone is left out: a model of odd sizes may simply be chaotic.
 _TELLING = (Kind.CRASH, Kind.HANG, Kind.NONFINITE, Kind.VARIANCE, Kind.WRONG_OP, Kind.ERROR_GREW)
 _IN_THE_LOGITS = (Kind.BEYOND_TOLERANCE, Kind.DISAGREEMENT)
+_IN_A_BACKEND = "ggml/src/ggml-"  # part of a source file's path
 _WORDS = {
     Kind.HANG: "the engine hangs",
     Kind.NONFINITE: "the logits hold a NaN or an infinity",
@@ -49,8 +50,8 @@ def is_refusal(finding: Finding) -> bool:
     """An architecture states what it needs of a model's sizes in assertions, before any kernel runs."""
     if not isinstance(finding, Interrupted) or finding.kind is Kind.HANG:
         return False
-    asserted = re.match(r"(?!ggml-)[\w.-]+: GGML_ASSERT", _last_words(finding))
-    return finding.kind is Kind.ERROR or bool(asserted and finding.failure.chunks is None)
+    asserted = any("GGML_ASSERT" in line and _IN_A_BACKEND not in line for line in finding.failure.log)
+    return finding.kind is Kind.ERROR or (asserted and finding.failure.chunks is None)
 
 
 def symptoms(findings: Findings, compared: bool) -> list[Symptom]:
