@@ -189,22 +189,25 @@ def test_a_scan_that_is_fused_with_its_copy_may_write_its_state_to_the_cache_alo
     ]
 
 
-def test_the_rounding_of_a_few_gates_is_no_gain_of_the_many_values_that_they_scale():
+@pytest.mark.parametrize(("rows", "used"), [(3, 3), (24, 1)])
+def test_the_rounding_of_a_few_gates_is_no_gain_of_the_many_values_that_they_scale(rows, used):
     def excess(seed, gain):
         random = np.random.default_rng(seed)
-        weights, x, heads = (random.normal(size=shape) for shape in ((3, 256), (1, 256), (3, 128)))
+        weights, x, heads = (random.normal(size=shape) for shape in ((rows, 256), (1, 256), (used, 128)))
         weights /= 16
         steps = np.abs(x).reshape(1, -1, 32).max(-1).repeat(32, -1) / 127
         gates = 1 / (1 + np.exp(-weights @ (np.round(x / steps) * steps).T))
-        product = Call("MUL_MAT", (Operand.of(weights, "q8_0"), Operand.of(x)), bytes(64), (1, 1, 1, 3))
+        product = Call("MUL_MAT", (Operand.of(weights, "q8_0"), Operand.of(x)), bytes(64), (1, 1, 1, rows))
         chain = [
             Step(product, {}),
-            Step(call("SIGMOID", [None], (1, 1, 1, 3)), {0: View(0, 0, (1, 1, 1, 3), (3, 3, 3, 1))}),
-            Step(call("MUL", [heads, None], (1, 1, 3, 128)), {1: View(1, 0, (1, 1, 3, 1), (3, 3, 1, 1))}),
+            Step(call("SIGMOID", [None], (1, 1, 1, rows)), {0: View(0, 0, (1, 1, 1, rows), (0, 0, 0, 1))}),
+            Step(
+                call("MUL", [heads, None], (1, 1, used, 128)), {1: View(1, 0, (1, 1, used, 1), (0, 0, 1, 1))}
+            ),
         ]
-        return Chain(chain).deviation(2, Operand.of(gain * gates * heads)).excess
+        return Chain(chain).deviation(2, Operand.of(gain * gates[:used] * heads)).excess
 
-    assert max(excess(seed, 1) for seed in range(200)) < 1 < min(excess(seed, 1.05) for seed in range(20))
+    assert max(excess(seed, 1) for seed in range(200)) < 1 < min(excess(seed, 1.1) for seed in range(20))
 
 
 def after_a_product(weights, type_name, x, op, parameters=(), backend="x86"):

@@ -195,10 +195,21 @@ class Chain:
         along = np.nansum((scaled.exact[at] - plain) * plain) / max(np.nansum(np.square(plain)), 1e-300)
         return max(float(abs(along)) - gain, 0)
 
-    def _independent_values(self, carried: Mapping[int, Array], whole: Array) -> float:
+    def _values_passed_on(self, at: int) -> dict[int, int]:
+        """For each step, the most of its values that can reach this one. A view may take only a few."""
+        passed: dict[int, int] = {}
+        for step in reversed(ancestors(self._steps, at)):
+            size = self._plain.exact[step].size
+            passed[step] = min(passed.get(step, size), size)
+            for view in self._steps[step].views.values():
+                passed[view.step] = passed.get(view.step, 0) + min(math.prod(view.shape), passed[step])
+        return passed
+
+    def _independent_values(self, at: int, carried: Mapping[int, Array], whole: Array) -> float:
         """A step's few errors may be spread over many outputs, as a gate's are. By Satterthwaite's rule."""
         shares = {step: np.nan_to_num(np.square(error / whole)).mean() for step, error in carried.items()}
-        return float(1 / np.sum([share**2 / self._plain.exact[step].size for step, share in shares.items()]))
+        passed = self._values_passed_on(at)
+        return float(1 / np.sum([share**2 / passed[step] for step, share in shares.items()]))
 
     def _deviation(self, at: int, output: Operand) -> Deviation | None:
         calls, exact, chain = self._plain.calls, self._plain.exact[at], ancestors(self._steps, at)
@@ -228,7 +239,7 @@ class Chain:
             whole = reduce(np.hypot, carried.values(), own)
             multiplying = (step for step in chain if DEFINITIONS[calls[step].op].is_product)
             gain = sum(products.rounding_gain(calls[s]) + self._grown_gain(at, s) for s in multiplying)
-            deviation = judged(whole, self._independent_values(carried, whole), gain)
+            deviation = judged(whole, self._independent_values(at, carried, whole), gain)
         if deviation and deviation.columns and definitions[-1].is_product:
             first, last = products.Product.of(call).rows[list(deviation.columns)]
             return replace(deviation, columns=(int(first), int(last)))
