@@ -117,6 +117,7 @@ CORNERS = {
         "quantize": "Q5_1",
     },
     "dense by design": {"model": "minimax3", "sequences": 2, "kv_unified": True},
+    "dense for a spare sequence": {"model": "minimax3", "kv_unified": True, "step": 8, "cache_op": "copy"},
 }
 
 

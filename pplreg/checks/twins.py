@@ -30,9 +30,13 @@ def _on_cpu(trial: Trial) -> Way:
     return (backend, "the CPU", trial.prepared.request(backend="cpu")) if wanted else None
 
 
+def _differs_alone(trial: Trial) -> bool:
+    return trial.prepared.case.settings.kv_unified and trial.prepared.model.facts.may_fall_back_to_dense
+
+
 def _whole_chunk(trial: Trial) -> Way:
     settings = trial.prepared.case.settings
-    if not (settings.step or settings.stepwise):
+    if not (settings.step or settings.stepwise) or (settings.spare_sequences and _differs_alone(trial)):
         return None
     size = settings.scored_at_once
     side = (
@@ -49,10 +53,6 @@ def _flash_attention(trial: Trial) -> Way:
     flipped = replace(settings, flash_attn="off" if is_on else "on")
     own = f"flash attention {'on' if is_on else 'off'}"
     return own, f"flash attention {flipped.flash_attn}", trial.prepared.request(flipped)
-
-
-def _differs_alone(trial: Trial) -> bool:
-    return trial.prepared.case.settings.kv_unified and trial.prepared.model.facts.may_fall_back_to_dense
 
 
 def _plain(trial: Trial) -> Way:
