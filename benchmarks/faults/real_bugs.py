@@ -11,10 +11,13 @@ from benchmarks.faults import peers
 from benchmarks.faults.gate import GENERATED, SUITE
 from benchmarks.faults.planting import Bug, Change, switched_on
 from pplreg.commands.check import check
+from pplreg.commands.explore.bench import Bench as Judge
 from pplreg.commands.gate import Gate
 from pplreg.commands.options import Options
 from pplreg.commands.workspace import Workspace
+from pplreg.core.exploration import Discovery
 from pplreg.core.result import Result
+from pplreg.inputs.suite import load_suite
 from pplreg.report import figures
 from pplreg.store.files import shipped
 
@@ -95,8 +98,16 @@ def report(title: str, bugs: Sequence[Bug], target: float, bench: Bench, tools: 
     return "pplreg" not in tools or caught["pplreg"] >= target * len(bugs)
 
 
+def _shows_anyway(finding: Discovery, bench: Bench) -> bool:
+    """The case may fail for another reason too, as when its CPU twin meets a known fault."""
+    (case,) = load_suite(finding.suite).cases
+    with Workspace(Options.of(engine=bench.engine, backend=bench.backend)) as workspace:
+        judge = Judge(workspace, workspace.open_pool(1))
+        return finding.cause in map(str, judge.symptoms(judge.examine(case, confirming=True)))
+
+
 def report_explore(bugs: Sequence[Bug], bench: Bench, seed: int) -> bool:
-    """A finding counts only if the same build passes its case with the bug switched off."""
+    """A finding counts only if its case lacks that symptom with the bug switched off."""
     seconds, found = _EXPLORING_SECONDS[bench.backend], 0
     print(f"\nexplore --duration {seconds} --seed {seed} --fail-fast, on {bench.backend}")
     build = {"engine": bench.engine, "backend": bench.backend}
@@ -109,7 +120,7 @@ def report_explore(bugs: Sequence[Bug], bench: Bench, seed: int) -> bool:
             news = [
                 each for each, case in zip(tally.discoveries, result.cases, strict=True) if not case.known
             ]
-            own = [each for each in news if pplreg.check(each.suite, **build).exit_code != 1]
+            own = [each for each in news if not _shows_anyway(each, bench)]
         found += bool(own)
         told = "; ".join(f"{each.cause}, with {each.trigger}" for each in own or news)
         outcome = f"found at {own[0].seconds:.0f} s" if own else "MISSED"
