@@ -15,9 +15,11 @@ from pplreg.commands.explore.backlog import Backlog, Failure
 from pplreg.commands.explore.draws import case_of, draws
 from pplreg.commands.explore.symptom import is_refusal
 from pplreg.core.findings import Interrupted
+from pplreg.core.result import CaseResult, Verdict
 from pplreg.core.runs import RunFailure
 from pplreg.inputs.known_faults import known_faults
 from pplreg.inputs.zoo import space
+from pplreg.report import issue
 
 
 def first(count, *arguments):
@@ -49,6 +51,18 @@ def test_a_seed_gives_the_same_valid_draws_in_any_process():
     assert {each["model"] for each in drawn} == set(space.models())
     for axis in ("width", "hidden", "ctx_size"):  # a GPU also gets large ones
         assert max(each.get(axis, 0) for each in drawn) > max(space.AXES[axis])
+
+
+def test_a_model_of_gigabytes_is_no_valid_draw():
+    large = {"model": "moe", "layers": 1, "width": 1536, "hidden": 8960}
+    assert case_of(large | {"experts": 4}) and not case_of(large | {"experts": 32})
+
+
+def test_the_report_of_a_crash_in_a_twin_gives_that_twins_command():
+    case = case_of({"model": "llama"})
+    record = CaseResult.model_construct(verdict=Verdict.CRASHED)
+    own, twin = (issue.with_llama_cpp(case, record, "text", twin)[1] for twin in (None, "cpu"))
+    assert "--device none" in twin and "--device" not in own
 
 
 def test_most_draws_keep_what_is_favoured():

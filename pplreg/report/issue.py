@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pplreg.core.case import Case
+from pplreg.core.case import Case, TwinKind
 from pplreg.core.exploration import Discovery
 from pplreg.core.result import CaseResult, Result, Verdict
 from pplreg.core.settings import Settings
@@ -64,12 +64,16 @@ def _twin_command(case: Case, twin: str, text: str) -> str | None:
     return _command(case, settings, text) if (settings := others.get(twin)) else None
 
 
-def _with_llama_cpp(case: Case, record: CaseResult, text: str) -> Sequence[str]:
+def with_llama_cpp(case: Case, record: CaseResult, text: str, twin: TwinKind | None) -> Sequence[str]:
+    """How llama.cpp's own tool shows the failure. `twin` is the one that it was seen with."""
     if case.settings.cache_op:
         return ["llama-perplexity does not edit its cache, so it cannot show this."]
     own = _command(case, case.settings, text)
-    if record.verdict in (Verdict.CRASHED, Verdict.HUNG, Verdict.NONFINITE):
-        return ["This runs the same model and settings without pplreg:", block([own], "sh")]
+    failing = _twin_command(case, twin, text) if twin else own
+    if failing and record.verdict in (Verdict.CRASHED, Verdict.HUNG, Verdict.NONFINITE):
+        return ["This runs the same model and settings without pplreg:", block([failing], "sh")]
+    if record.verdict is Verdict.NONDETERMINISTIC:
+        return ["This should print the same perplexity each time that it is run:", block([own], "sh")]
     twins = (_twin_command(case, each.twin, text) for each in record.parity if each.comparison.failed)
     if other := next(filter(None, twins), None):
         return ["These two should give nearly the same perplexity:", block([own, other], "sh")]
@@ -79,7 +83,12 @@ def _with_llama_cpp(case: Case, record: CaseResult, text: str) -> Sequence[str]:
 
 
 def render(
-    run: Result, found: Discovery, case: Case, record: CaseResult, text: str, replay: Sequence[str]
+    run: Result,
+    found: Discovery,
+    case: Case,
+    record: CaseResult,
+    commands: Sequence[str],
+    replay: Sequence[str],
 ) -> str:
     culprits = Result(command="check", suite=case.id, culprits=record.culprits or [])
     parts = [
@@ -88,7 +97,7 @@ def render(
         f"It takes {code(found.trigger)}. The model {code(f'{case.id}.gguf')} has random "
         f"weights, and is made by {code(case.model)}{f' in {case.quantize}' if case.quantize else ''}.",
         block([*outline.culprit_lines(culprits), *outline.findings(record), *record.log[-4:]]),
-        *_with_llama_cpp(case, record, text),
+        *commands,
         "To replay it, and to look inside:",
         block(replay, "sh"),
     ]

@@ -37,6 +37,7 @@ _COMMON_TYPES = ("F16", "Q8_0", "Q4_0", "Q4_K_M")  # they have the most kernels 
 _OF_THE_HOST = ("threads", "repack")  # they change nothing where all is offloaded
 _DRAWN_LAST = ("cache_op", "cache_sequence", *_OF_THE_HOST)  # they depend on the others
 _CACHE_BLOCK = 32
+_MOST_WEIGHTS = 200_000_000  # a larger model would hold a job for minutes, and fill the disk
 
 
 def case_of(choice: Choice, name: str = "drawn") -> Case | None:
@@ -45,7 +46,8 @@ def case_of(choice: Choice, name: str = "drawn") -> Case | None:
         case = make_case({"id": name, **space.keys_of(choice)}, name)
     except UsageError:
         return None
-    sizes, block = space.recipe(choice).parameters, space.block_of(case.quantize or "F32")
+    recipe, block = space.recipe(choice), space.block_of(case.quantize or "F32")
+    sizes = recipe.parameters
     # For rows that fill no block, the quantizer takes another type. It has none for some.
     rows = ("width", *(("hidden", "expert_hidden") if block in (64, 128) else ()))
     faults = (
@@ -53,6 +55,7 @@ def case_of(choice: Choice, name: str = "drawn") -> Case | None:
         case.settings.quantized_cache and sizes["head_size"] % _CACHE_BLOCK,
         space.heads_fill_the_width(choice["model"]) and sizes["heads"] * sizes["head_size"] != sizes["width"],
         "cache_sequence" in choice and "cache_op" not in choice,
+        space.weights_in(recipe) > _MOST_WEIGHTS,
     )
     return None if any(faults) else case
 

@@ -136,13 +136,9 @@ class Finder:
         saving.write_suite(path, choice, found.cause)
         if len(self._causes) < _MOST_MODELS_KEPT:
             saving.write_model(path.with_suffix(".gguf"), case, self._bench)
-        write_together(
-            {
-                Path(found.report): issue.render(
-                    self._result, found, case, record, saving.TEXT, replay
-                ).encode()
-            }
-        )
+        commands = issue.with_llama_cpp(case, record, saving.TEXT, symptom.twin)
+        report = issue.render(self._result, found, case, record, commands, replay)
+        write_together({Path(found.report): report.encode()})
         self._result.cases.append(record)
         self._workspace.progress.note(
             f"{'known fault' if known else 'found'}: {symptom}, with {told}; see {found.report}"

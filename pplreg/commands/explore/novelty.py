@@ -61,17 +61,11 @@ def rarity(model: str) -> float:
 def _cost(choice: Choice) -> float:
     """Roughly, in units of the cheapest case."""
     recipe, keys = space.recipe(choice), space.keys_of(choice)
-    sizes, tensors = recipe.parameters, [name for layer in recipe.layers for name in layer]
-    columns = {
-        "ffn_down.weight": 3 * sizes["hidden"],
-        "ffn_down_exps.weight": 3 * sizes["experts"] * sizes["expert_hidden"],
-        "attn_norm.weight": 3 * max(sizes["width"], sizes["heads"] * sizes["head_size"]),
-    }
-    weights = sizes["width"] * (2 * sizes["vocabulary"] + sum(columns.get(name, 0) for name in tensors))
+    weights, tensors = space.weights_in(recipe), sum(map(len, recipe.layers))
     searched = keys.get("quantize", "").startswith(("IQ1", "IQ2", "IQ3"))  # their quantizers search a grid
     steps = (keys["ctx_size"] - keys["score_from"]) / keys.get("step", keys["ctx_size"])
     calls = steps + keys["batch_size"] / keys.get("ubatch_size", 512)
-    waiting = len(tensors) * (1 + calls) * max(1, keys["threads"] / 4) / 600
+    waiting = tensors * (1 + calls) * max(1, keys["threads"] / 4) / 600
     return float(1 + weights / 2e6 * (1 + 3 * searched + keys["batch_size"] / 100) + waiting)
 
 

@@ -28,6 +28,8 @@ _OPTIONAL_TENSORS = ("biases", "scales", "fused_qkv")  # few other architectures
 _ROUTING = ("gating", "selection_bias", "normalized")  # most architectures fix them
 # They square their activations, so outliers would reach millions, which overflow any block's scale.
 _SQUARING = ("apertus", "nemotron_h", "nemotron_h_moe")
+# Its router reads the stream before the norm, so outliers would saturate the experts' scores into ties.
+_UNNORMED_ROUTER = "smallthinker"
 _BLOCKS = {"F": 1, "BF": 1, "NVFP4": 64, "Q2_0": 64, "Q1_0": 128, "IQ4_NL": 32, "IQ": 256, "TQ": 256}
 _SCORED = 24  # tokens; a ramp to 9 needs 45
 PLAIN_TYPES = ("F32", "F16", "Q8_0", "Q4_0")
@@ -108,7 +110,7 @@ def axes_of(model: str, on_gpu: bool) -> list[str]:
         "cache_type_k": "heads",
     }
     fixed["head_size"] = recipe_of(model).architecture.startswith("deepseek4")  # a constant of the design
-    fixed["magnitude"] = recipe_of(model).architecture in _SQUARING
+    fixed["magnitude"] = recipe_of(model).architecture in (*_SQUARING, _UNNORMED_ROUTER)
     fixed |= dict.fromkeys(_ROUTING, recipe_of(model).architecture != "deepseek2")
     fixed |= dict.fromkeys(_OPTIONAL_TENSORS, recipe_of(model).architecture != "llama")
     settings = [*SETTINGS, *(OFFLOAD if on_gpu else ())]
@@ -141,6 +143,18 @@ def _address(choice: Choice) -> str:
 
 def recipe(choice: Choice) -> Recipe:
     return recipe_of(_address(choice))
+
+
+def weights_in(model: Recipe) -> int:
+    """Roughly."""
+    sizes = model.parameters
+    columns = {
+        "ffn_down.weight": 3 * sizes["hidden"],
+        "ffn_down_exps.weight": 3 * sizes["experts"] * sizes["expert_hidden"],
+        "attn_norm.weight": 3 * max(sizes["width"], sizes["heads"] * sizes["head_size"]),
+    }
+    in_layers = sum(count for layer in model.layers for name, count in columns.items() if name in layer)
+    return int(sizes["width"] * (2 * sizes["vocabulary"] + in_layers))
 
 
 def keys_of(choice: Choice) -> Keys:
