@@ -148,9 +148,10 @@ def recipe(choice: Choice) -> Recipe:
 def weights_in(model: Recipe) -> int:
     """Roughly."""
     sizes = model.parameters
+    of_an_expert = sizes["expert_hidden" if "expert_feed_forward_length" in model.keys else "hidden"]
     columns = {
         "ffn_down.weight": 3 * sizes["hidden"],
-        "ffn_down_exps.weight": 3 * sizes["experts"] * sizes["expert_hidden"],
+        "ffn_down_exps.weight": 3 * sizes["experts"] * of_an_expert,
         "attn_norm.weight": 3 * max(sizes["width"], sizes["heads"] * sizes["head_size"]),
     }
     in_layers = sum(count for layer in model.layers for name, count in columns.items() if name in layer)
