@@ -146,7 +146,7 @@ def nondeterministic(name: str = "racy") -> CaseResult:
 
 
 def skipped(name: str = "gpu") -> CaseResult:
-    return CaseResult(id=name, verdict=Verdict.SKIPPED, evidence=["needs a GPU"])
+    return CaseResult(id=name, verdict=Verdict.SKIPPED, evidence=["needs a GPU"], needs="a GPU")
 
 
 def mixed() -> Result:

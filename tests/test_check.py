@@ -133,6 +133,7 @@ def test_a_run_of_only_skipped_cases_does_not_pass(cli, suite):
     assert cli("check", *suite).code == 0
     done = cli("check", *suite, "-k", "decode")
     assert (done.code, done.verdicts) == (125, {"decode": "skipped"})
+    assert done.case()["needs"] == "a GPU"
 
 
 def test_shards_merge_and_a_missing_one_fails(cli, suite):

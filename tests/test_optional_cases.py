@@ -41,6 +41,7 @@ def test_a_newer_case_gets_every_twin_and_a_note_also_under_strict(cli, grown, f
     assert cli("check", *grown, "--strict", "--engine", faulty, fault="fused-bias").code == 1
     exact = cli("check", *grown, "-k", "whole", "--strict", "--exact")
     assert (exact.code, exact.verdicts["newer-qwen3"]) == (0, "skipped")
+    assert {case.get("needs") for case in exact.json["cases"]} == {None, "a baseline"}
 
 
 def test_with_no_baselines_at_all_it_is_not_measured(cli, grown):

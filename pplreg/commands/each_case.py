@@ -101,7 +101,7 @@ def each_case(workspace: Workspace, command: Command, suite: Suite, examine: Exa
             findings = {"scoring": [interrupted(error)]}
         match findings.get("scoring"):
             case [Interrupted(RunFailure("unsupported", cause))] if case.optional and examine.may_lack(case):
-                findings = {"scoring": [Skipped(f"another engine, as {cause.rpartition('. ')[0]}")]}
+                findings = {"scoring": [Skipped("another engine", cause.rpartition(". ")[0])]}
         record = judged(workspace, command, case, findings)
         notes[case.id] = [
             note

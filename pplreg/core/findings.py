@@ -83,6 +83,7 @@ class NotApplicable(Finding):
 @dataclass(frozen=True)
 class Skipped(Finding):
     requires: str
+    cause: str = ""
 
     @property
     def kind(self) -> Kind:

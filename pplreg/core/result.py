@@ -199,6 +199,7 @@ class CaseResult(Record):
     culprits: list[Culprit] | None = later()
     family: str | None = later()
     random_weights: bool | None = later()
+    needs: str | None = later()  # what a skipped case lacks
 
     def __repr_args__(self) -> list[tuple[str, object]]:
         return [("id", self.id), ("verdict", self.verdict and str(self.verdict)), ("ppl", self.ppl)]

@@ -150,6 +150,7 @@ def case_record(
         evidence=_evidence(standing, decision, policy),
         warnings=list(dict.fromkeys(warnings)),
         known=(reason if decision.declared else OLDER) if decision.excused else None,
+        needs=evidence.need(_first(f.Skipped, everything)) if decision.verdict is Verdict.SKIPPED else None,
         culprits=ops.culprits_of([each for each in standing if not each.older]) or None,
         **_figures(findings, everything),
         **more,

@@ -15,6 +15,11 @@ _NOISY_MODEL = "If this model is just that noisy, set tolerance.floor for the ca
 _NEEDS = {"cpu": "the CPU backend", "gpu": "a GPU", "multi-gpu": "several GPUs"}
 
 
+def need(skipped: f.Skipped | None) -> str:
+    """A case that could run is skipped only for want of a baseline."""
+    return _NEEDS.get(skipped.requires, skipped.requires) if skipped else "a baseline"
+
+
 def failure(failed: RunFailure) -> str:
     if failed.kind in ("error", "unsupported"):
         return failed.cause
@@ -138,8 +143,8 @@ def evidence(finding: Finding, policy: Policy) -> list[str]:
     twin = finding.twin.twin_side if finding.twin else None
     way_out = "run `pplreg refresh`" if policy.stored_baselines else "drop --strict"
     match finding:
-        case f.Skipped(requires):
-            return [f"needs {_NEEDS.get(requires, requires)}"]
+        case f.Skipped(_, cause):
+            return [f"needs {need(finding)}" + (f", as {cause}" if cause else "")]
         case f.Interrupted(failed):
             return [failure(failed), *([f"this happened in the case's twin, with {twin}"] if twin else [])]
         case f.Scored(trace) if place := trace.first_nonfinite():

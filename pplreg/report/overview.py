@@ -90,9 +90,7 @@ def names(cases: Sequence[CaseResult]) -> str:
 
 def _family(case: CaseResult) -> str:
     """Of a skipped case, a reader asks what it needs."""
-    if case.verdict is Verdict.SKIPPED and case.evidence:
-        return f"for want of {case.evidence[0].removeprefix('needs ').partition(',')[0]}"
-    return case.family or "others"
+    return f"for want of {case.needs}" if case.needs else case.family or "others"
 
 
 def families(cases: Sequence[CaseResult]) -> list[str]:
