@@ -112,6 +112,11 @@ def test_wrong_settings_exit_2(cli, flags):
     assert cli("check", "generated://tiny", *flags).code == 2
 
 
+def test_a_split_by_tensor_needs_flash_attention(cli):
+    done = cli("score", "generated://tiny", "-sm", "tensor", "-fa", "off")
+    assert done.code == 2 and "needs flash attention" in done.err
+
+
 def test_an_override_that_matches_no_tensor_is_an_error(cli, small):
     done = cli("score", "generated://tiny", *small, "--cpu-moe")
     assert done.code == 125 and "has no tensor like" in done.out

@@ -63,6 +63,10 @@ SETTING_FLAGS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
         },
     ),
     "cpu_moe": (("-cmoe", "--cpu-moe"), _switch("keep the experts on the host")),
+    "split_mode": (
+        ("-sm", "--split-mode"),
+        {"metavar": "none|layer|row|tensor", "help": "how to split the model over several GPUs (layer)"},
+    ),
     "cache_op": (("--cache-op",), {"metavar": "NAME", "help": "shift, rewind, copy, restore or mixed"}),
     "cache_sequence": (
         ("--cache-sequence",),
