@@ -1,6 +1,7 @@
 // Stands in front of the real libggml-base, so it is loaded first and its functions wrap the CPU kernels.
 // FAULT, at run time or as a macro, lists what goes wrong. It is meant for one thread.
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <math.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -54,6 +55,11 @@ void ggml_compute_forward_glu(const void *params, struct ggml_tensor *node) {
     calls++;
     if (on("scale")) scale(node, 0, size, 1.02f);
     if (on("odd-rows") && width % 2) scale(node, 0, size, 1.5f);
+    if (on("odd-overrun") && width % 2) {  // as damaged memory does, it strikes another way each time
+        if (!unlink("overran")) raise(SIGBUS);
+        close(creat("overran", 0600));
+        raise(SIGSEGV);
+    }
     if (on("noisy")) {  // the same on every run, but wildly sensitive to its input
         for (int64_t i = 0; i < size; i++) scale(node, i, i + 1, ((int *)node->data)[i] & 1 ? 1.5f : 0.5f);
     }

@@ -132,6 +132,23 @@ def test_a_known_fault_is_found_and_does_not_fail_the_search(cli, drawing):
     assert done.code == 0 and done.case()["known"] in [fault.reason for fault in known_faults()]
 
 
+@pytest.mark.parametrize("near", [{"model": "gpt-oss", "yarn": 0.0}, {"model": "llama", "yarn": 4.0}])
+def test_a_known_fault_does_not_hide_a_new_one(cli, faulty, drawing, near):
+    """With YaRN a shift is known to fail. One case could shrink into that, and the other has both faults."""
+    shifted = {"cache_op": "shift", "cache_sequence": 1, "sequences": 2}
+    drawing({"model": "llama", "yarn": 4.0, "cache_op": "shift"}, near | shifted)
+    done = cli("explore", "--engine", faulty, "--duration", 2, "--jobs", 2, fault="second-sequence")
+    triggers = [each["trigger"] for each in done.json["exploration"]["discoveries"]]
+    assert done.code == 1 and "model=llama cache_op=shift cache_sequence=1 sequences=2" in triggers
+
+
+def test_a_fault_that_strikes_another_way_each_time_is_confirmed(cli, faulty, drawing):
+    drawing({"model": "llama", "hidden": 333, "quantize": "F16"})
+    done = cli("explore", "--engine", faulty, "--duration", 1, "--jobs", 1, fault="odd-overrun")
+    triggers = [each["trigger"] for each in done.json["exploration"]["discoveries"]]
+    assert (done.code, triggers) == (1, ["model=llama hidden=333"])
+
+
 def test_each_known_fault_is_told_by_what_a_draw_has():
     cases = [case_of(each) for each in first(60, 3, True)]
     for fault in known_faults():

@@ -17,7 +17,8 @@ from pplreg.commands.explore.backlog import Backlog, Failure
 from pplreg.commands.explore.bench import Bench
 from pplreg.commands.explore.draws import case_of, choice_like, draws
 from pplreg.commands.explore.finder import Finder
-from pplreg.commands.explore.symptom import is_refusal
+from pplreg.commands.explore.retrial import Retrial
+from pplreg.commands.explore.symptom import Symptom, is_refusal
 from pplreg.commands.workspace import Workspace
 from pplreg.core.errors import PplregError, UsageError
 from pplreg.core.exploration import Exploration
@@ -101,8 +102,15 @@ class _Search:
     def _is_over(self) -> bool:
         return time.monotonic() > self._deadline or self._failed_fast()
 
+    def _queue(self, choice: Choice, symptom: Symptom) -> None:
+        retrial = Retrial(self._workspace, self._bench, symptom)
+        choice = retrial.apart_from_known(choice)
+        known = retrial.looks_known(choice)
+        failure = Failure(choice, retrial, self.seconds, known.reason if known else str(symptom))
+        (self._likely_known if known else self._failures).waiting.append(failure)
+
     def _follow_up(self, failure: Failure) -> None:
-        real = self._finder.follow_up(failure.choice, failure.symptom, failure.seconds)
+        real = self._finder.follow_up(failure.choice, failure.retrial, failure.seconds)
         with self._lock:
             self._tally.undecided += not real
 
@@ -118,9 +126,7 @@ class _Search:
                 self._count(choice, findings)
                 self._show_progress()
             if found := self._bench.symptoms(findings):
-                known = self._finder.looks_known(choice, found[0])
-                failure = Failure(choice, found[0], self.seconds, known.reason if known else str(found[0]))
-                (self._likely_known if known else self._failures).waiting.append(failure)
+                self._queue(choice, found[0])
             self._failures.work_off(
                 self._follow_up, shrinking, lambda: self._finder.has_news and self._is_over()
             )

@@ -4,13 +4,13 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pplreg.commands.explore.symptom import Symptom
+from pplreg.commands.explore.retrial import Retrial
 from pplreg.inputs.zoo.space import Choice
 
 
 class Failure(NamedTuple):
     choice: Choice
-    symptom: Symptom
+    retrial: Retrial
     seconds: float  # into the search
     likely_cause: str
 

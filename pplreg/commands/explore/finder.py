@@ -2,29 +2,25 @@
 
 import shlex
 import threading
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from pplreg.commands.explore import saving, shrinking
 from pplreg.commands.explore.bench import Bench
 from pplreg.commands.explore.draws import case_of
+from pplreg.commands.explore.retrial import Retrial
 from pplreg.commands.explore.symptom import Symptom
 from pplreg.commands.verdicts import judged
 from pplreg.commands.workspace import Workspace
-from pplreg.core.case import Case
 from pplreg.core.exploration import Discovery
 from pplreg.core.findings import Findings, Kind
 from pplreg.core.result import Result
-from pplreg.inputs.known_faults import KnownFault, known_faults
+from pplreg.inputs.known_faults import KnownFault
 from pplreg.inputs.zoo.space import Choice
 from pplreg.report import issue
 from pplreg.store.files import write_together
 
-_SHRINKING_SECONDS = 60
-_TRIES_OF_A_RACE = 3
 _MOST_MODELS_KEPT = 20
-_CHECKS_OF = {Kind.WRONG_OP: "ops", Kind.ERROR_GREW: "ops", Kind.BEYOND_TOLERANCE: "baseline"}
 
 
 @dataclass
@@ -50,28 +46,9 @@ class Finder:
     def has_news(self) -> bool:
         return any(not cause.known for cause in self._causes)
 
-    def _known(self, case: Case, symptom: Symptom) -> KnownFault | None:
-        engine = self._workspace.engines.tested
-        platforms = [engine.platform_of("cpu")] if symptom.twin == "cpu" else []
-        if not platforms or symptom.kind is Kind.DISAGREEMENT:  # either side may be at fault
-            platforms.append(engine.platform)
-        fitting = (
-            fault
-            for fault in known_faults()
-            if any(fault.explains(case, str(symptom), platform) for platform in platforms)
-        )
-        return next(fitting, None)
-
-    def looks_known(self, choice: Choice, symptom: Symptom) -> KnownFault | None:
-        """Only shrinking tells for sure."""
-        case = case_of(choice)
-        return self._known(case, symptom) if case else None
-
-    def _earlier(self, choice: Choice, symptom: Symptom, shrunk: bool) -> _Cause | None:
+    def _earlier(self, choice: Choice, retrial: Retrial, shrunk: bool) -> _Cause | None:
         """An op or an abort names its cause. A failure of the logits alone is told by its trigger."""
-        case = case_of(choice)
-        assert case is not None
-        known = self._known(case, symptom)
+        symptom, known = retrial.symptom, retrial.looks_known(choice)
         for cause in self._causes:
             if cause.known:
                 if cause.known is known:
@@ -92,27 +69,6 @@ class Finder:
             if same_symptom and shrunk and cause.trigger.keys() == choice.keys():
                 return cause
         return None
-
-    def _shows(self, choice: Choice, symptom: Symptom) -> bool:
-        """With only the check that saw it."""
-        if not (case := case_of(choice)):
-            return False
-        check = "parity" if symptom.twin else _CHECKS_OF.get(symptom.kind, "rerun")
-        case = case.model_copy(update={"parity": (symptom.twin,) if symptom.twin else ()})
-        checks = (check, "baseline") if self._workspace.options.against and symptom.twin else (check,)
-        tries = range(_TRIES_OF_A_RACE if symptom.kind is Kind.VARIANCE else 1)
-        return any(symptom in self._bench.symptoms(self._bench.examine(case, checks)) for _ in tries)
-
-    def _shrunk(self, choice: Choice, symptom: Symptom) -> tuple[Choice, shrinking.Fails]:
-        deadline, tried = time.monotonic() + _SHRINKING_SECONDS, dict[frozenset[object], bool]()
-
-        def fails(candidate: Choice) -> bool:
-            if (key := frozenset(candidate.items())) not in tried:
-                self._workspace.progress.tick(f"shrinking, try {len(tried) + 1}: {symptom}")
-                tried[key] = time.monotonic() < deadline and self._shows(candidate, symptom)
-            return tried[key]
-
-        return shrinking.plainest(choice, fails), fails
 
     def _replay(self, path: Path, name: str) -> list[str]:
         options = self._workspace.options.model_copy(update={"suite_arguments": ("--suite", str(path))})
@@ -145,44 +101,33 @@ class Finder:
         )
         return found
 
-    def _confirmed(self, choice: Choice, symptom: Symptom) -> Findings | None:
-        case = case_of(choice)
-        assert case is not None
-        for _ in range(_TRIES_OF_A_RACE if symptom.kind is Kind.VARIANCE else 1):
-            findings = self._bench.examine(case, confirming=True)
-            if any(
-                (each.kind, each.detail) == (symptom.kind, symptom.detail)
-                for each in self._bench.symptoms(findings)
-            ):
-                return findings
-        return None
-
-    def _counted(self, choice: Choice, symptom: Symptom, shrunk: bool) -> bool:
+    def _counted(self, choice: Choice, retrial: Retrial, shrunk: bool) -> bool:
         """Whether it has an earlier finding's cause, to whose failures it is then added."""
         with self._lock:
-            if cause := self._earlier(choice, symptom, shrunk):
+            if cause := self._earlier(choice, retrial, shrunk):
                 cause.discovery.failures += 1
             return cause is not None
 
-    def follow_up(self, choice: Choice, symptom: Symptom, seconds: float) -> bool:
+    def follow_up(self, choice: Choice, retrial: Retrial, seconds: float) -> bool:
         """Whether the failure was real. It was met so many `seconds` into the search."""
-        if self._counted(choice, symptom, shrunk=False):
+        if self._counted(choice, retrial, shrunk=False):
             return True
-        if not (findings := self._confirmed(choice, symptom)):
+        if not (seen := retrial.confirmed(choice)):
             return False
-        draft = self._folder / f"{saving.name_of(choice, str(symptom))}.toml"
-        saving.write_suite(draft, choice, str(symptom))  # in case of Ctrl-C while it shrinks
-        trigger, fails = self._shrunk(choice, symptom)
-        if not self._earlier(trigger, symptom, shrunk=True):
+        draft = self._folder / f"{saving.name_of(choice, str(retrial.symptom))}.toml"
+        saving.write_suite(draft, choice, str(retrial.symptom))  # in case of Ctrl-C while it shrinks
+        fails = retrial.while_shrinking(choice)
+        trigger = shrinking.plainest(choice, fails)
+        if not self._earlier(trigger, retrial, shrunk=True):
             smallest = shrinking.smallest(trigger, fails)
-            if again := self._confirmed(smallest, symptom):
-                choice, findings = smallest, again
+            if again := retrial.confirmed(smallest):
+                choice, seen = smallest, again
         with self._lock:  # another job may have come to the same cause
-            if not self._counted(trigger, symptom, shrunk=True):
-                known = self.looks_known(trigger, symptom)
-                discovery = self._save(choice, trigger, symptom, findings, known)
+            if not self._counted(trigger, retrial, shrunk=True):
+                known = retrial.looks_known(trigger)
+                discovery = self._save(choice, trigger, *seen, known)
                 discovery.seconds = seconds
-                self._causes.append(_Cause(symptom, trigger, known, discovery))
+                self._causes.append(_Cause(retrial.symptom, trigger, known, discovery))
             if not any(Path(each.suite) == draft for each in self.discoveries):
                 draft.unlink()
         return True

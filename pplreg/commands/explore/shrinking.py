@@ -12,14 +12,14 @@ SIZES = ("layers", "width", "hidden", "expert_hidden", "experts", "vocabulary", 
 _VALUES_TRIED = 3  # of each axis, from its plainest
 
 
-def _without(choice: Choice, axes: list[str]) -> Choice:
+def without(choice: Choice, axes: list[str]) -> Choice:
     return {axis: value for axis, value in choice.items() if axis not in axes}
 
 
 def _drop(choice: Choice, axes: list[str], fails: Fails) -> Choice:
     """All of them at once if that can be, or else each half in turn."""
-    if not axes or fails(_without(choice, axes)):
-        return _without(choice, axes)
+    if not axes or fails(without(choice, axes)):
+        return without(choice, axes)
     if len(axes) == 1:
         return choice
     half = len(axes) // 2
@@ -32,7 +32,7 @@ def _plainer_models(choice: Choice) -> Iterator[Choice]:
             return
         if name:
             lacking = [axis for axis in space.PARAMETERS if axis not in space.axes_of(name, False)]
-            yield {**_without(choice, lacking), "model": name}
+            yield {**without(choice, lacking), "model": name}
 
 
 def _plainer_values(choice: Choice, axis: str) -> list[Any]:

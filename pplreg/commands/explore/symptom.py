@@ -32,6 +32,16 @@ class Symptom:
             return f"it disagrees with its {self.twin} twin"
         return _WORDS.get(self.kind, f"{self.detail} is wrong")
 
+    @property
+    def _may_be_damaged_memory(self) -> bool:
+        wordless = self.kind is Kind.CRASH and self.detail.startswith("died of")
+        return wordless or self.kind in (Kind.NONFINITE, Kind.VARIANCE)
+
+    def is_like(self, other: "Symptom") -> bool:
+        """Damaged memory shows in another way from one process to the next."""
+        same = (self.kind, self.detail) == (other.kind, other.detail)
+        return same or (self._may_be_damaged_memory and other._may_be_damaged_memory)
+
 
 def _last_words(finding: Interrupted) -> str:
     found = (re.search(r"([\w.-]+\.(?:c|cpp|cu|cuh|h|m)):\d+: (.*)", line) for line in finding.failure.log)
