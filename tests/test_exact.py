@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
@@ -167,6 +168,16 @@ def test_rounded_activations_hide_neither_a_gain_nor_a_wrong_part(place, factor,
 def test_a_value_too_large_for_its_type_must_still_overflow(written, sound):
     copy = replace(call("CPY", [np.array([1.0, -1e30])], (1, 1, 1, 2)), type="f16")
     assert (deviation(copy, np.array([1.0, written])).excess < 1) == sound
+
+
+@pytest.mark.parametrize("type_name", ["q4_0", "q5_0"])
+@pytest.mark.parametrize(("clamp", "wrong"), [(0.1, 0.75), (1, 0.88), (10, 0.96)])
+def test_a_lopsided_type_may_shrink_clamped_values_but_no_further(type_name, clamp, wrong):
+    values = random.normal(size=(256, 64)).clip(-clamp, clamp).astype(np.float32)
+    kind = gguf.GGMLQuantizationType[type_name.upper()]
+    written = gguf.dequantize(gguf.quantize(values, kind), kind)
+    copy = replace(call("CPY", [values], (1, 1, 256, 64)), type=type_name)
+    assert deviation(copy, written).excess < 1 < deviation(copy, written * wrong).excess
 
 
 def test_a_large_matrix_is_sampled_at_its_edges_and_at_every_place_of_a_tile():

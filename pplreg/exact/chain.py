@@ -216,7 +216,7 @@ class Chain:
         call, definitions = calls[at], [DEFINITIONS[calls[step].op] for step in chain]
         observed = rounding.without_overflow(definitions[-1].observed(call, output), exact, call.type)
         multiplies = any(definition.is_product for definition in definitions)
-        sound_gain = rounding.storing_gain(call.type) + sum(
+        sound_gain = rounding.storing_gain(exact, call.type) + sum(
             definition.sound.gain(calls[step]) for step, definition in zip(chain, definitions, strict=True)
         )
         freedom = min(DEFINITIONS[calls[step].op].sound.freedom(calls[step]) for step in chain)

@@ -24,6 +24,7 @@ _BFLOAT_ALLOWED = 15  # GGML_PREC_BF16
 # The steps from zero to a block's largest value; or a float's half step, its smallest, and its largest value.
 _LEVELS = {"q8_0": 127, "q5_0": 16, "q5_1": 15, "q4_0": 8, "q4_1": 7, "iq4_nl": 7}
 _NARROW = {"f16": (2**-11, 2**-24, 65504), "bf16": (2**-8, 0, math.inf), "f8_e4m3": (2**-4, 2**-9, 448)}
+_LOPSIDED = ("q4_0", "q5_0")  # they have one step fewer on the side opposite a block's largest value
 STORABLE = ("f32", "i32", "i64", *_NARROW, *_LEVELS)
 
 
@@ -37,11 +38,22 @@ def _peaks(values: Array, size: int) -> Array:
     return np.asarray(np.abs(blocks).max(-1).repeat(blocks.shape[-1], -1))
 
 
+def _clipped(values: Array, type_name: str) -> Array:
+    """How far each value lies beyond the last step. Few do, unless the model clamps them."""
+    if type_name not in _LOPSIDED:
+        return np.zeros(values.shape)
+    blocks = _blocks(values, _BLOCK)
+    opposite = np.where(blocks > 0, -blocks.min(-1, keepdims=True), blocks.max(-1, keepdims=True))
+    beyond = np.abs(blocks) - opposite * (1 - 1 / _LEVELS[type_name])
+    return np.where(np.abs(blocks) <= opposite, beyond.clip(0), 0).reshape(values.shape)
+
+
 def storing(values: Array, type_name: str) -> Array | float:
     """The error of a write in that type."""
     if type_name in _LEVELS:
         step = _peaks(values, _BLOCK) / _LEVELS[type_name]
-        return MARGIN * step / math.sqrt(12) + _LEVELS[type_name] * _SMALLEST_SCALE
+        error = np.maximum(MARGIN * step / math.sqrt(12), _clipped(values, type_name))
+        return np.asarray(error + _LEVELS[type_name] * _SMALLEST_SCALE)
     if type_name not in _NARROW:
         return 0.0
     relative, smallest, _ = _NARROW[type_name]
@@ -58,9 +70,13 @@ def without_overflow(output: Array, exact: Array, type_name: str) -> Array:
     return np.where(too_large & ~(output * np.sign(exact) < largest), exact, output)
 
 
-def storing_gain(type_name: str) -> float:
-    """Some GPUs convert toward zero, and a block's scale is such a conversion."""
-    return 0.8 * _NARROW[type_name][0] if type_name in _NARROW else 5e-4 * (type_name in _LEVELS)
+def storing_gain(values: Array, type_name: str) -> float:
+    """Some GPUs convert toward zero, and a block's scale is such a conversion. Clipping shrinks too."""
+    if type_name not in _LEVELS:
+        return 0.8 * _NARROW[type_name][0] if type_name in _NARROW else 0
+    shares = np.nan_to_num(values / _peaks(values, _BLOCK))
+    lost = float(np.vdot(_clipped(shares, type_name), np.abs(shares)))
+    return 5e-4 + lost / max(float(np.vdot(shares, shares)), 1)
 
 
 def half_sums(terms: Array | int) -> Array:
