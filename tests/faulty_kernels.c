@@ -60,6 +60,11 @@ void ggml_compute_forward_glu(const void *params, struct ggml_tensor *node) {
         close(creat("overran", 0600));
         raise(SIGSEGV);
     }
+    if (on("odd-damage")) {  // on one thread the culprit survives it, and a later model in its process dies
+        static bool damaged;
+        damaged |= width % 2;
+        if (width % 2 ? ((int *)params)[1] > 1 : damaged) raise(SIGSEGV);
+    }
     if (on("noisy")) {  // the same on every run, but wildly sensitive to its input
         for (int64_t i = 0; i < size; i++) scale(node, i, i + 1, ((int *)node->data)[i] & 1 ? 1.5f : 0.5f);
     }

@@ -142,11 +142,14 @@ def test_a_known_fault_does_not_hide_a_new_one(cli, faulty, drawing, near):
     assert done.code == 1 and "model=llama cache_op=shift cache_sequence=1 sequences=2" in triggers
 
 
-def test_a_fault_that_strikes_another_way_each_time_is_confirmed(cli, faulty, drawing):
-    drawing({"model": "llama", "hidden": 333, "quantize": "F16"})
-    done = cli("explore", "--engine", faulty, "--duration", 1, "--jobs", 1, fault="odd-overrun")
+@pytest.mark.parametrize(
+    ("fault", "trigger"), [("odd-overrun", "hidden=333"), ("odd-damage", "hidden=333 threads=2")]
+)
+def test_damage_to_memory_is_confirmed_and_shrunk_to_its_own_trigger(cli, faulty, drawing, fault, trigger):
+    drawing({"model": "llama", "hidden": 333, "threads": 2})
+    done = cli("explore", "--engine", faulty, "--duration", 1, "--jobs", 1, fault=fault)
     triggers = [each["trigger"] for each in done.json["exploration"]["discoveries"]]
-    assert (done.code, triggers) == (1, ["model=llama hidden=333"])
+    assert (done.code, triggers) == (1, [f"model=llama {trigger}"])
 
 
 def test_each_known_fault_is_told_by_what_a_draw_has():

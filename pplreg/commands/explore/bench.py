@@ -73,10 +73,12 @@ class Bench:
         others = _OTHER_KERNELS_OF_A_GPU if self._workspace.engines.tested.gpus else _OTHER_KERNELS_OF_A_CPU
         return self.examine(case.model_copy(update={"parity": (*_OTHER_GRAPHS, others[turn % len(others)])}))
 
-    def examine(self, case: Case, checks: Collection[str] = CHECKS, confirming: bool = False) -> Findings:
+    def examine(
+        self, case: Case, checks: Collection[str] = CHECKS, confirming: bool = False, fresh: bool = False
+    ) -> Findings:
         """To confirm a failure, it takes new processes and gathers all the evidence."""
         workspace = self._workspace
-        executor = Executor(self._pool, workspace.engines, lambda _: None, (), fresh=confirming)
+        executor = Executor(self._pool, workspace.engines, lambda _: None, (), fresh=fresh or confirming)
         try:
             with self.preparer() as (prepare, models):
                 trial = plain = Trial(prepare(case), executor, models, _CASES_IN_A_SEARCH, lambda _: Lookup())

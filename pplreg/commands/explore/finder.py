@@ -122,6 +122,8 @@ class Finder:
             smallest = shrinking.smallest(trigger, fails)
             if again := retrial.confirmed(smallest):
                 choice, seen = smallest, again
+            elif not retrial.confirmed(trigger):  # shrinking was misled
+                trigger = choice
         with self._lock:  # another job may have come to the same cause
             if not self._counted(trigger, retrial, shrunk=True):
                 known = retrial.looks_known(trigger)

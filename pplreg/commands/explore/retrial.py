@@ -44,7 +44,9 @@ class Retrial:
         check = "parity" if twin else _CHECKS_OF.get(self.symptom.kind, "rerun")
         case = case.model_copy(update={"parity": (twin,) if twin else ()})
         checks = (check, "baseline") if self._workspace.options.against and twin else (check,)
-        seen = (each for _ in self._tries for each in self._bench.symptoms(self._bench.examine(case, checks)))
+        fresh = self.symptom.kind is Kind.CRASH  # a process may die of what an earlier case did to its memory
+        runs = (self._bench.examine(case, checks, fresh=fresh) for _ in self._tries)
+        seen = (each for findings in runs for each in self._bench.symptoms(findings))
         return any(each.twin == twin and each.is_like(self.symptom) for each in seen)
 
     def confirmed(self, choice: Choice) -> tuple[Symptom, Findings] | None:
