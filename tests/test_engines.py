@@ -84,6 +84,19 @@ def test_a_branch_is_built_on_its_base_and_a_new_file_is_noticed(cli, suite, che
     assert "ggml/src/new.c:1:2: error: #error it is compiled" in cli("check", *options).out
 
 
+def test_a_build_outlives_the_cmake_that_configured_it(checkout, tmp_path, monkeypatch):
+    Path("where.cmake").write_text('message("${CMAKE_COMMAND}")')
+    real = Path(subprocess.run(["cmake", "-P", "where.cmake"], capture_output=True, text=True).stderr.strip())
+    (tmp_path / "venv/bin").mkdir(parents=True)
+    shutil.copy(real, tmp_path / "venv/bin")
+    (tmp_path / "venv/share").symlink_to(real.parents[1] / "share")
+    monkeypatch.setenv("PATH", str(tmp_path / "venv/bin"), prepend=os.pathsep)
+    first = building.find("checkout", None, True, print)
+    shutil.rmtree(tmp_path / "venv")
+    set_kernels('"scale"')
+    assert building.find("checkout", None, True, print).backend_folder != first.backend_folder
+
+
 def test_git_bisect_skips_what_does_not_build_and_finds_the_planted_commit(suite, checkout, tmp_path):
     faults = ['"rounding"', "syntax error", '"rounding "', '"crash"', '"crash "']
     commits = [commit(fault, f"step {number}") for number, fault in enumerate(faults)]

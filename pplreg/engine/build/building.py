@@ -65,6 +65,11 @@ def _run(command: list[str], log: Path, source: Path, name: str) -> None:
         raise PplregError(f"{name} does not build. The whole log is {log}\n" + "\n".join(errors[:5]))
 
 
+def _lost_its_cmake(folder: Path) -> bool:
+    """A build calls the CMake that configured it, which may have gone with its virtual environment."""
+    return not Path(discovery.cmake_cache(folder)["CMAKE_COMMAND"][1]).exists()
+
+
 def compile_checkout(source: Path, options: list[str], say: Say, name: str | None = None) -> Path:
     """Build the `llama` target incrementally, and return the build folder. `name` is what to call it."""
     discovery.refuse_unsupported(source)
@@ -77,7 +82,7 @@ def compile_checkout(source: Path, options: list[str], say: Say, name: str | Non
         wait = "" if configured.exists() else " (the first build takes minutes)"
         say(f"building {name}{wait}; the log is {log}")
         names = key_of(trees.files_of(source))  # llama.cpp globs its sources, so a new one needs this step
-        if not configured.exists() or configured.read_text() != names:
+        if not configured.exists() or configured.read_text() != names or _lost_its_cmake(folder):
             _run(["cmake", "-S", str(source), "-B", str(folder), *options], log, source, name)
             configured.write_text(names)
         command = ["cmake", "--build", str(folder), "--config", "Release", "--target", "llama", "-j", jobs]
