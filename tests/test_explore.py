@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -63,6 +64,17 @@ def test_the_report_of_a_crash_in_a_twin_gives_that_twins_command():
     record = CaseResult.model_construct(verdict=Verdict.CRASHED)
     own, twin = (issue.with_llama_cpp(case, record, "text", twin)[1] for twin in (None, "cpu"))
     assert "--device none" in twin and "--device" not in own
+
+
+def test_the_report_has_small_batches_for_steps_only_where_those_fail_too(cli, drawing):
+    """QRWKV6's fault takes two tokens of each sequence in a batch, which the steps' prompt has."""
+    drawing({"model": "qrwkv6", "step": 1, "sequences": 2})
+    (found,) = cli("explore", "--duration", 1, "--jobs", 1).json["exploration"]["discoveries"]
+    assert re.findall(r" -ub (\d+)", Path(found["report"]).read_text()) == ["4", "512"]
+    stepwise = issue.with_llama_cpp(
+        case_of({"model": "llama", "step": 1}), CaseResult.model_construct(), "", None
+    )
+    assert "llama-perplexity -m" not in str(stepwise)
 
 
 def test_most_draws_keep_what_is_favoured():

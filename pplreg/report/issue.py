@@ -30,14 +30,9 @@ _SWITCHES = {
 
 
 def _command(case: Case, settings: Settings, text: str, *more: str) -> str:
-    """llama-perplexity has no steps, but small graphs take the same kernels. It wants two chunks at least."""
+    """llama-perplexity wants two chunks at least."""
     words = ["llama-perplexity", "-m", f"{case.id}.gguf", "-f", text, "-c", settings.ctx_size]
-    words += [
-        "-b",
-        settings.batch_size,
-        "-ub",
-        1 if settings.ramp else settings.scored_at_once if settings.step else settings.ubatch_size,
-    ]
+    words += ["-b", settings.batch_size, "-ub", settings.ubatch_size]
     words += ["--chunks", max(2, settings.sequences), "-t", settings.threads, "-fa", settings.flash_attn]
     unusual = [name for name, value in vars(settings).items() if value != getattr(Settings, name)]
     words += [
@@ -53,7 +48,7 @@ def _twin_command(case: Case, twin: str, text: str) -> str | None:
     others = {
         "whole-chunk": own.whole_chunk(),
         "flash-attn": replace(own, flash_attn="on") if own.flash_attn == "off" else None,
-        "alone": replace(own, batch_size=own.ctx_size, step=own.step and min(own.step, own.ctx_size)),
+        "alone": replace(own, batch_size=own.ctx_size),
         "repack": replace(own, repack=False),
         "threads": replace(own, threads=1 if own.threads != 1 else 5),
     }
@@ -68,6 +63,8 @@ def with_llama_cpp(case: Case, record: CaseResult, text: str, twin: TwinKind | N
     """How llama.cpp's own tool shows the failure. `twin` is the one that it was seen with."""
     if case.settings.cache_op:
         return ["llama-perplexity does not edit its cache, so it cannot show this."]
+    if case.settings.step:
+        return ["llama-perplexity does not decode in steps, and small batches were not seen to show this."]
     own = _command(case, case.settings, text)
     failing = _twin_command(case, twin, text) if twin else own
     if failing and record.verdict in (Verdict.CRASHED, Verdict.HUNG, Verdict.NONFINITE):

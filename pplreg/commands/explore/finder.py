@@ -75,11 +75,17 @@ class Finder:
         return [options.command(command, name) for command in ("check", "locate")]
 
     def _save(
-        self, choice: Choice, trigger: Choice, symptom: Symptom, findings: Findings, known: KnownFault | None
+        self,
+        choice: Choice,
+        stepless: Choice,
+        trigger: Choice,
+        symptom: Symptom,
+        findings: Findings,
+        known: KnownFault | None,
     ) -> Discovery:
         name = saving.name_of(choice, str(symptom))
-        case, path = case_of(choice, name), self._folder / f"{name}.toml"
-        assert case is not None
+        case, for_peer, path = case_of(choice, name), case_of(stepless, name), self._folder / f"{name}.toml"
+        assert case is not None and for_peer is not None
         record = judged(
             self._workspace, "explore", case.model_copy(update={"known": known and known.reason}), findings
         )
@@ -92,7 +98,7 @@ class Finder:
         saving.write_suite(path, choice, found.cause)
         if len(self._causes) < _MOST_MODELS_KEPT:
             saving.write_model(path.with_suffix(".gguf"), case, self._bench)
-        commands = issue.with_llama_cpp(case, record, saving.TEXT, symptom.twin)
+        commands = issue.with_llama_cpp(for_peer, record, saving.TEXT, symptom.twin)
         report = issue.render(self._result, found, case, record, commands, replay)
         write_together({Path(found.report): report.encode()})
         self._result.cases.append(record)
@@ -117,17 +123,18 @@ class Finder:
         draft = self._folder / f"{saving.name_of(choice, str(retrial.symptom))}.toml"
         saving.write_suite(draft, choice, str(retrial.symptom))  # in case of Ctrl-C while it shrinks
         fails = retrial.while_shrinking(choice)
-        trigger = shrinking.plainest(choice, fails)
+        stepless = trigger = shrinking.plainest(choice, fails)
         if not self._earlier(trigger, retrial, shrunk=True):
             smallest = shrinking.smallest(trigger, fails)
             if again := retrial.confirmed(smallest):
                 choice, seen = smallest, again
             elif not retrial.confirmed(trigger):  # shrinking was misled
                 trigger = choice
+            stepless = retrial.without_steps(choice)
         with self._lock:  # another job may have come to the same cause
             if not self._counted(trigger, retrial, shrunk=True):
                 known = retrial.looks_known(trigger)
-                discovery = self._save(choice, trigger, *seen, known)
+                discovery = self._save(choice, stepless, trigger, *seen, known)
                 discovery.seconds = seconds
                 self._causes.append(_Cause(retrial.symptom, trigger, known, discovery))
             if not any(Path(each.suite) == draft for each in self.discoveries):

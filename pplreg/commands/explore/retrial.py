@@ -66,6 +66,14 @@ class Retrial:
         nearby = (shrinking.without(choice, [axis]) for axis in choice if axis != "model")
         return next((each for each in nearby if not self.looks_known(each) and self._shows(each)), choice)
 
+    def without_steps(self, choice: Choice) -> Choice:
+        """llama-perplexity has no steps. Small batches take their place, if the case fails with those too."""
+        if "step" not in choice or "cache_op" in choice:
+            return choice
+        tokens = (1 if choice["step"] == "ramp" else choice["step"]) * choice.get("sequences", 1)
+        whole = shrinking.without(choice, ["step"])
+        return next(filter(self._shows, ({**whole, "ubatch_size": n * tokens} for n in (1, 2))), choice)
+
     def while_shrinking(self, start: Choice) -> shrinking.Fails:
         """A new fault's case must not take on a known one's trigger, as it would then fail either way."""
         deadline, tried = time.monotonic() + _SHRINKING_SECONDS, dict[frozenset[object], bool]()
