@@ -15,6 +15,7 @@ from pplreg.core.runs import AuditRequest
 from pplreg.exact import products
 from pplreg.exact.call import Call, Operand
 from pplreg.exact.chain import Chain, Step, View
+from pplreg.exact.pointwise import gelu
 from pplreg.exact.rounding import to_bfloat
 from pplreg.exact.table import DEFINITIONS
 from pplreg.inputs.identity import stored_tensors
@@ -219,6 +220,16 @@ def test_the_rounding_of_a_few_gates_is_no_gain_of_the_many_values_that_they_sca
         return Chain(chain).deviation(2, Operand.of(gain * gates[:used] * heads)).excess
 
     assert max(excess(seed, 1) for seed in range(200)) < 1 < min(excess(seed, 1.1) for seed in range(20))
+
+
+@pytest.mark.parametrize("width", [32, 64, 256])
+def test_the_rounding_of_a_sparse_rows_few_values_is_no_gain(width):
+    def excess(seed, gain):
+        x = np.maximum(np.random.default_rng(seed).normal(size=width) - 1.6, 0)
+        from_table = np.float16(gelu(np.float16(x).astype(float))).astype(float)
+        return deviation(call("GELU", [x], (1, 1, 1, width)), gain * from_table).excess
+
+    assert max(excess(seed, 1) for seed in range(200)) < 1 < np.median([excess(s, 1.005) for s in range(20)])
 
 
 def after_a_product(weights, type_name, x, op, parameters=(), backend="x86"):

@@ -53,9 +53,12 @@ class Gap:
         masked = (exact < _LOWEST) & (output < _LOWEST)
         self._judged = ~(np.isnan(exact) | masked | ~np.isfinite(self._unit)).reshape(-1, exact.shape[-1])
         self.count, self.any_masked = int(self._judged.sum()), bool(masked.any())
-        self._independent = min(self.count, expectation.independent)
         self.values = self.scaled(np.where(exact == output, 0, output - exact))
         self._exact = self.scaled(exact)
+        # A sparse output's gain rests on its few large values, however many others it has.
+        squares = np.square(self._exact)
+        weighty = 3 * squares.sum() ** 2 / max(float(np.vdot(squares, squares)), 1e-300)
+        self._independent = max(1.0, min(self.count, weighty, expectation.independent))
 
     def scaled(self, values: Array) -> Array:
         scaled = (values / self._unit).reshape(self._judged.shape)
@@ -72,9 +75,7 @@ class Gap:
 
     @property
     def freedom(self) -> float:
-        squares = np.square(self._exact)
-        even = 3 * squares.sum() ** 2 / max(float(np.vdot(squares, squares)), 1e-300)
-        return max(1.0, min(self._expectation.freedom, even, self._independent))
+        return max(1.0, min(self._expectation.freedom, self._independent))
 
     def _structure(self) -> dict[Symptom, float]:
         squares, judged = np.square(self.values), self._judged
