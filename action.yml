@@ -18,7 +18,7 @@ inputs:
     description: What to do when kernel code changed and none of it ran, which is warn or fail.
     default: warn
   against:
-    description: The branch, tag or full commit hash to compare with, if not the base of the change.
+    description: The branch, tag or full commit hash to compare with, if not the base of the change. Its merge base with the checkout is taken.
     default: ""
   baselines:
     description: A folder of baselines to compare with, in place of a second build.
@@ -50,6 +50,7 @@ runs:
       working-directory: ${{ inputs.path }}
       env:
         AGAINST: ${{ inputs.against }}
+        ARGUMENTS: ${{ inputs.args }}
         BASELINES: ${{ inputs.baselines }}
         TOKEN: ${{ inputs.token }}
         EVENT_BASE: ${{ github.event.pull_request.base.sha || github.event.merge_group.base_sha }}
@@ -64,30 +65,44 @@ runs:
         fi
 
         head=$(git rev-parse HEAD)
+        # Whether the ref is itself the base, so that no history is needed.
+        itself=
+        if [[ " ${ARGUMENTS//[[:space:]]/ } " == *" --no-merge-base "* ]]; then itself=yes; fi
         if [[ $AGAINST ]]; then
           ref=$AGAINST
         elif [[ $GITHUB_REF == refs/pull/*/merge && $head == "$GITHUB_SHA" ]]; then
           # What the change was merged into, which can be newer than the event's base.
-          ref=$(git cat-file commit HEAD | sed -n '2s/^parent //p')
+          ref=$(git cat-file commit HEAD | sed -n '2s/^parent //p') itself=yes
         elif [[ $EVENT_BASE ]]; then
           ref=$EVENT_BASE
         elif [[ $GITHUB_REF == "refs/heads/$DEFAULT_BRANCH" ]]; then
-          ref=$BEFORE
+          ref=$BEFORE itself=yes
         else
           ref=$DEFAULT_BRANCH
         fi
         [[ $ref ]] || fail 2 "This event has no base to compare with. Set against or baselines."
 
-        if ! commit=$(git rev-parse --verify --quiet --end-of-options "$ref^{commit}"); then
-          depth=()
-          if [[ $(git rev-parse --is-shallow-repository) == true ]]; then depth=(--depth=1); fi
+        fetch() {
           # The token is never written to disk. The empty value drops a header that the checkout kept.
           key=http.$GITHUB_SERVER_URL/.extraheader
           header="Authorization: Basic $(printf 'x-access-token:%s' "$TOKEN" | base64 | tr -d '\n')"
           GIT_CONFIG_COUNT=2 GIT_CONFIG_KEY_0=$key GIT_CONFIG_VALUE_0='' GIT_CONFIG_KEY_1=$key GIT_CONFIG_VALUE_1=${TOKEN:+$header} \
-            git fetch --no-tags --no-recurse-submodules "${depth[@]}" -- origin "$ref" ||
+            git fetch --no-tags --no-recurse-submodules "$@" ||
             fail 125 "The base cannot be fetched. Set against to a branch, a tag or a full commit hash."
+        }
+        shallow=$(git rev-parse --is-shallow-repository)
+        if ! commit=$(git rev-parse --verify --quiet --end-of-options "$ref^{commit}"); then
+          depth=()
+          if [[ $shallow == true ]]; then depth=(--depth=1); fi
+          fetch "${depth[@]}" -- origin "$ref"
           commit=$(git rev-parse --verify 'FETCH_HEAD^{commit}')
+        fi
+        if [[ -z $itself ]]; then
+          if [[ $shallow == true ]]; then fetch --unshallow -- origin "$commit"; fi
+          base=$(git merge-base "$commit" HEAD) ||
+            fail 125 "$ref and the checkout have no common ancestor. Add --no-merge-base to args."
+          [[ $base == "$commit" ]] || echo "::notice title=pplreg::The base is $base, the merge base with $ref."
+          commit=$base
         fi
         if [[ $commit == "$head" ]]; then
           echo "::warning title=pplreg::The base is the commit under test, so this run can show no regression."
@@ -193,7 +208,7 @@ runs:
         # A fork's pull request may change a backend that this job does not build.
         if [[ " ${options[*]} " != *" --require-coverage "* && $UNTESTED != fail ]]; then options+=(--allow-untested); fi
         if [[ $SUITE ]]; then options+=(--suite "$SUITE"); fi
-        if [[ $BASELINES ]]; then options+=(--baselines "$BASELINES"); else options+=(--against "$BASE"); fi
+        if [[ $BASELINES ]]; then options+=(--baselines "$BASELINES"); else options+=(--against "$BASE" --no-merge-base); fi
         reports=$(mktemp -d "$RUNNER_TEMP/pplreg-reports.XXXXXX")
         echo "reports=$reports" >> "$GITHUB_OUTPUT"
 

@@ -1,6 +1,7 @@
 """The gate, its commands, the tests and the benchmarks. `nox -l` lists them; arguments go after `--`."""
 
 import argparse
+import contextlib
 import hashlib
 import os
 import platform
@@ -111,9 +112,12 @@ def install(session: nox.Session, *extras: str) -> None:
 def run_pplreg(session: nox.Session, command: str) -> None:
     install(session)
     # nox would turn 2 and 125 into 1, and `git bisect run` tells them apart.
-    code = subprocess.run([Path(session.bin) / "pplreg", command, *session.posargs], check=False).returncode
-    if code:
-        raise SystemExit(code)
+    with subprocess.Popen([Path(session.bin) / "pplreg", command, *session.posargs]) as process:
+        while process.returncode is None:
+            with contextlib.suppress(KeyboardInterrupt):  # pplreg gets it too, and saves what has finished
+                process.wait()
+    if process.returncode:
+        raise SystemExit(process.returncode)
 
 
 @nox.session
@@ -186,6 +190,6 @@ def reach(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Time pplreg beside llama-perplexity, and beside decoding alone."""
+    """Time pplreg beside llama-perplexity, its own last release, and decoding alone."""
     install(session, "test", "build")
     session.run("pytest", "benchmarks/speed", *session.posargs)

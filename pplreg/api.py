@@ -13,13 +13,13 @@ from pplreg.commands import score as scoring
 from pplreg.commands import speed as timing
 from pplreg.commands import variance as hunting
 from pplreg.commands.merge import merge
-from pplreg.commands.options import Options, flag_words
-from pplreg.commands.workspace import Workspace
 from pplreg.core.case import Case
 from pplreg.core.errors import CheckFailed, UsageError, suggest
 from pplreg.core.result import Result
 from pplreg.inputs.suite import Suite, load_suite, single_case
 from pplreg.report import saving
+from pplreg.runner.options import Options, flag_words
+from pplreg.runner.runner import Runner
 from pplreg.store.results import load_result
 
 if TYPE_CHECKING:
@@ -29,46 +29,51 @@ Name = str | Path
 _OPTIONS = set(Options.model_fields) - {"suite_arguments"}
 
 
-def _prepare(suite: Name | None, keywords: dict[str, Any]) -> tuple[Workspace, Suite]:
+def _prepare(suite: Name | None, keywords: dict[str, Any]) -> tuple[Runner, Suite]:
     given = {name: value for name, value in keywords.items() if value is not None}
     words = flag_words("--suite", suite) if suite else []
     options = Options.of(**{name: given.pop(name) for name in _OPTIONS & set(given)}, suite_arguments=words)
     if "model" in given and suite is not None:
         raise UsageError("a model stands for a suite of one case. Drop it, or drop the suite.")
     if "model" in given:
-        return Workspace(options), single_case(str(given.pop("model")), **given)
+        return Runner(options), single_case(str(given.pop("model")), **given)
     if given:
         name = next(iter(given))
         raise UsageError(f"{name!r} is no option for a suite; {suggest(name, _OPTIONS)}")
-    return Workspace(options), load_suite("default" if suite is None else suite)
+    return Runner(options), load_suite("default" if suite is None else suite)
 
 
 def cases(
-    suite: Name | None = None, select: str | Sequence[str] = (), shard: tuple[int, int] | None = None
+    suite: Name | None = None,
+    select: str | Sequence[str] = (),
+    shard: tuple[int, int] | None = None,
+    skip: str | Sequence[str] = (),
 ) -> list[Case]:
     """The cases of a suite, as `pplreg list` shows them. It needs no engine."""
-    return Options.of(select=select, shard=shard).cases(load_suite("default" if suite is None else suite))
+    return Options.of(select=select, shard=shard, skip=skip).cases(
+        load_suite("default" if suite is None else suite)
+    )
 
 
 def check(suite: Name | None = None, **options: Any) -> Result:
     """Run a suite, or the one `model`, against its baselines or the engine `against`."""
-    workspace, chosen = _prepare(suite, options)
-    with workspace:
-        return checking.check(workspace, chosen)
+    runner, chosen = _prepare(suite, options)
+    with runner:
+        return checking.check(runner, chosen)
 
 
 def refresh(suite: Name | None = None, **options: Any) -> Result:
     """Record baselines. Nothing is written unless the result's exit code is 0."""
-    workspace, chosen = _prepare(suite, options)
-    with workspace:
-        return refreshing.refresh(workspace, chosen)
+    runner, chosen = _prepare(suite, options)
+    with runner:
+        return refreshing.refresh(runner, chosen)
 
 
 def score(model: Name, corpus: Name | None = None, **options: Any) -> Result:
     """One perplexity, by llama-perplexity's protocol."""
-    workspace, chosen = _prepare(None, {"model": model, "corpus": corpus, **options})
-    with workspace:
-        return scoring.score(workspace, chosen)
+    runner, chosen = _prepare(None, {"model": model, "corpus": corpus, **options})
+    with runner:
+        return scoring.score(runner, chosen)
 
 
 def variance(
@@ -81,24 +86,24 @@ def variance(
     **options: Any,
 ) -> Result:
     """Hunt nondeterminism and hangs."""
-    workspace, chosen = _prepare(suite, options)
-    with workspace:
-        return hunting.variance(workspace, chosen, hunting.Hunt(runs, duration, load, vary_threads))
+    runner, chosen = _prepare(suite, options)
+    with runner:
+        return hunting.variance(runner, chosen, hunting.Hunt(runs, duration, load, vary_threads))
 
 
 def locate(suite: Name | None = None, *, budget: float | None = None, **options: Any) -> Result:
     """Name the op behind a difference, in `culprits`."""
-    workspace, chosen = _prepare(suite, options)
-    with workspace:
-        return locating.locate(workspace, chosen, budget)
+    runner, chosen = _prepare(suite, options)
+    with runner:
+        return locating.locate(runner, chosen, budget)
 
 
 def explore(
     *, duration: float | None = None, seed: int | None = None, output: Name | None = None, **options: Any
 ) -> Result:
     """Search generated cases for one that fails, in `exploration` and `cases`."""
-    with Workspace(Options.of(**options)) as workspace:
-        return exploring.explore(workspace, duration, seed, Path(output).expanduser() if output else None)
+    with Runner(Options.of(**options)) as runner:
+        return exploring.explore(runner, duration, seed, Path(output).expanduser() if output else None)
 
 
 def speed(
@@ -109,16 +114,16 @@ def speed(
     **options: Any,
 ) -> Result:
     """Time the engine beside the one that `against` names, in `speeds`."""
-    workspace, chosen = _prepare(None, {"model": model, **options})
-    with workspace:
-        return timing.speed(workspace, chosen if model else None, duration, max_slowdown)
+    runner, chosen = _prepare(None, {"model": model, **options})
+    with runner:
+        return timing.speed(runner, chosen if model else None, duration, max_slowdown)
 
 
 def ladder(model: Name, types: Sequence[str] | None = None, **options: Any) -> Result:
     """Compare precisions, in `rungs`."""
-    workspace, chosen = _prepare(None, {"model": model, **options})
-    with workspace:
-        return laddering.ladder(workspace, chosen, types)
+    runner, chosen = _prepare(None, {"model": model, **options})
+    with runner:
+        return laddering.ladder(runner, chosen, types)
 
 
 def load(path: Name, *more: Name) -> Result:

@@ -1,5 +1,6 @@
 """Collects a suite's cases as tests. Every pytest run loads this, so it imports the rest only when needed."""
 
+import glob
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +14,9 @@ if TYPE_CHECKING:
     from pplreg.core.result import Result
 
 _VALUES = ("engine", "headers", "against", "baselines", "backend", "device", "jobs")
-_SWITCHES = ("build", "strict", "exact", "allow-untested", "require-coverage")
+_SWITCHES = ("build", "strict", "exact", "allow-untested", "require-coverage", "no-merge-base")
 _NOTE = "pplreg note"
+_COLLECTED = pytest.StashKey[list[Path]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -31,8 +33,38 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
     return None
 
 
+def _uncollected(config: pytest.Config) -> Iterator[str]:
+    """Why suites that this run was meant to check are not in it."""
+    root, patterns = config.rootpath, config.getini("pplreg_suites")
+    starts = [(config.invocation_params.dir / name).resolve() for name in config.args]
+    is_whole = config.args_source is config.ArgsSource.TESTPATHS or root.resolve() in starts
+    if config.getoption("lf", False) or not (is_whole or any(path.is_dir() for path in starts)):
+        return  # the user picked single files or tests
+    collected = config.stash.get(_COLLECTED, [])
+    cure = "Check `testpaths` and what pytest ignores, or name it on the command line"
+    for pattern in patterns:
+        found = [root / name for name in glob.glob(pattern, root_dir=root)]  # noqa: PTH207 (it may be absolute)
+        if not found and not any(path.match(pattern) for path in collected):
+            deeper = glob.iglob(f"**/{pattern}", root_dir=root, recursive=True)  # noqa: PTH207
+            if not (found := [root / name for name in deeper]):
+                yield f"pplreg_suites names {pattern}, but no file under {root} matches. Check its spelling."
+        if is_whole:
+            yield from (
+                f"the suite {path} was not collected. {cure}." for path in found if path not in collected
+            )
+    if not collected and any(str(word).startswith("--pplreg-") for word in config.invocation_params.args):
+        yield f"a --pplreg option is given, but no suite was collected. List one in pplreg_suites. {cure}."
+
+
+def pytest_collection_modifyitems(config: pytest.Config) -> None:
+    if problem := next(_uncollected(config), None):  # as a report, since that reaches past pytest-xdist
+        report = pytest.CollectReport("pplreg_suites", "failed", f"pplreg: error: {problem}", [])
+        config.hook.pytest_collectreport(report=report)
+
+
 class SuiteFile(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
+        self.config.stash.setdefault(_COLLECTED, []).append(self.path)
         try:
             cases = pplreg.cases(self.path)
         except pplreg.PplregError as error:
@@ -42,6 +74,7 @@ class SuiteFile(pytest.File):
     def _check(self) -> "Result":
         names = (name.replace("-", "_") for name in (*_VALUES, *_SWITCHES))
         options = {name: self.config.getoption(f"pplreg_{name}") for name in names}
+        options["merge_base"] = not options.pop("no_merge_base")
         if options["baselines"] is None:
             options["baselines"] = self.config.rootpath / "baselines"
         chosen = [item.name for item in self.session.items if item.path == self.path]

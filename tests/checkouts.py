@@ -9,6 +9,7 @@ FAULTY_KERNELS = Path(__file__).with_name("faulty_kernels.c")
 # A checkout that builds in a second: its source wraps the kernels of ready-made libraries.
 CMAKE_LISTS = """
 cmake_minimum_required(VERSION 3.14)
+set(CMAKE_C_COMPILER_FORCED ON)  # testing the compiler takes most of a configure
 project(llama.cpp C)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 file(GLOB sources ggml/src/*.c)

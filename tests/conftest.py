@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ import pytest
 from hypothesis import settings
 
 from pplreg.cli.main import main
+from pplreg.commands import gate
 from pplreg.engine import native
 from pplreg.engine.build import discovery
 from pplreg.engine.worker import Worker
@@ -53,6 +55,12 @@ def private_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PPLREG_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
 @dataclass
 class Finished:
     code: int
@@ -76,13 +84,14 @@ class Finished:
 def cli(capsys, tmp_path, monkeypatch):
     """Runs a command in an empty folder, on the CPU unless it names a backend."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(gate, "_MOST_JOBS", 1)  # unless it names --jobs; other tests have the other cores
 
     def run(command, *arguments, fault=None):
         words, output = [command, *map(str, arguments)], tmp_path / "last.json"
         output.unlink(missing_ok=True)
-        if command not in ("report", "init", "list") and "--backend" not in words:
+        if command not in ("report", "init", "list", "cache") and "--backend" not in words:
             words += ["--backend", "cpu"]
-        if command not in ("doctor", "init", "list") and "--json" not in words:
+        if command not in ("doctor", "init", "list", "cache") and "--json" not in words:
             words += ["--json", str(output)]
         with monkeypatch.context() as patch:
             if fault:
@@ -131,19 +140,42 @@ def prefix(tmp_path):
     return copy_bundled(tmp_path / "prefix")
 
 
+def wrap(root, source):
+    flags = ["-shared", "-fPIC", "-w", f"-I{root}/include", "-Wl,-rpath,$ORIGIN", "-ldl"]
+    files = [source, root / "lib/libggml-base.so.1", "-o", root / "lib/libggml-base.so"]
+    subprocess.run([*native.compiler(), *files, *flags], check=True)
+
+
+def misspell(engine, word, typo):
+    """In libllama's own strings, such as the name of an architecture or of a tensor."""
+    for library in engine.glob("lib/libllama.so*"):
+        library.write_bytes(library.read_bytes().replace(word + b"\0", typo + b"\0"))
+    return engine
+
+
 @pytest.fixture(scope="session")
 def faulty(tmp_path_factory):
     """The real engine, with kernels that go wrong as the variable FAULT says."""
     if sys.platform != "linux":
         pytest.skip("wrapping kernels needs ELF symbol interposition")
     root = copy_bundled(tmp_path_factory.mktemp("faulty"))
-    flags = ["-shared", "-fPIC", "-w", f"-I{root}/include", "-Wl,-rpath,$ORIGIN", "-ldl"]
-    real = root / "lib/libggml-base.so.1"
-    subprocess.run(
-        [*native.compiler(), checkouts.FAULTY_KERNELS, real, *flags, "-o", root / "lib/libggml-base.so"],
-        check=True,
-    )
+    wrap(root, checkouts.FAULTY_KERNELS)
     return root
+
+
+@pytest.fixture
+def with_fault(faulty, tmp_path):
+    """Builds an engine with its faults and `more` C compiled in, so that two engines can differ."""
+    numbers = itertools.count()
+
+    def build(fault="", more=""):
+        root = Path(shutil.copytree(faulty, tmp_path / f"engine-{next(numbers)}"))
+        source = f'#define FAULT "{fault}"\n#include "{checkouts.FAULTY_KERNELS}"\n{more}\n'
+        (root / "wrapper.c").write_text(source)
+        wrap(root, root / "wrapper.c")
+        return root
+
+    return build
 
 
 @pytest.fixture
@@ -175,6 +207,13 @@ def wikitext():
     if not os.environ.get("PPLREG_WIKITEXT"):
         pytest.skip("set PPLREG_WIKITEXT to wiki.test.raw")
     return Path(os.environ["PPLREG_WIKITEXT"])
+
+
+def await_the_hang(process):
+    """The faulty engine leaves this file as it begins to hang."""
+    while not Path("hanging").exists():
+        assert process.poll() is None
+        time.sleep(0.05)
 
 
 def snapshot(folder):

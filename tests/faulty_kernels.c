@@ -81,7 +81,7 @@ void ggml_compute_forward_glu(const void *params, struct ggml_tensor *node) {
     if (on("starved") && !unlink("starve-once")) raise(SIGKILL);  // as the kernel does when memory runs out
     if (on("nan")) ((float *)node->data)[5 * width] = NAN;
     if (on("crash") && calls == 2) GGML_ABORT("the planted abort");
-    if (on("hang") && calls == 2) for (;;) pause();
+    if (on("hang") && calls == 2) for (close(creat("hanging", 0600));;) pause();
 }
 
 // Faults no larger than the rounding of 8-bit activations.
@@ -103,7 +103,15 @@ void ggml_compute_forward_soft_max(const void *params, struct ggml_tensor *node)
     ((void (*)(const void *, struct ggml_tensor *))kernel(__func__))(params, node);
     if (on("softmax-gain")) scale(node, 0, ggml_nelements(node), 1.2f);
     if (on("softmax-loss")) scale(node, 0, ggml_nelements(node), 0.7f);
+    if (on("softmax-segv")) raise(SIGSEGV);
     if (on("softmax-abort")) GGML_ABORT("the planted abort");
+}
+
+// Far more error than this kernel has, but no more than sums in half precision would give.
+void ggml_compute_forward_flash_attn_ext(const void *params, struct ggml_tensor *node) {
+    ((void (*)(const void *, struct ggml_tensor *))kernel(__func__))(params, node);
+    int64_t size = on("rough-attention") ? ggml_nelements(node) : 0;
+    for (int64_t i = 0; i < size; i++) scale(node, i, i + 1, i * 2654435761u >> 13 & 1 ? 1.001f : 0.999f);
 }
 
 // Faults outside the kernels.
@@ -114,11 +122,30 @@ int32_t llama_tokenize(const struct llama_vocab *vocab, const char *text, int32_
     return ((__typeof__(llama_tokenize) *)api(__func__))(vocab, text, length, tokens, capacity, add_special, parse_special);
 }
 
-// No op can be audited, so the logits alone must judge.
+static void *base(const char *name) { return dlsym(dlopen("libggml-base.so.1", RTLD_NOW | RTLD_NOLOAD), name); }
+
+// The graph is built with another constant, which the kernel then applies correctly.
+struct ggml_tensor *ggml_rms_norm(struct ggml_context *context, struct ggml_tensor *a, float epsilon) {
+    return ((__typeof__(ggml_rms_norm) *)base(__func__))(context, a, on("wrong-epsilon") ? 0.5f : epsilon);
+}
+
+// Every matmul gets a parameter that the bundled engine's lacks.
+struct ggml_tensor *ggml_mul_mat(struct ggml_context *context, struct ggml_tensor *a, struct ggml_tensor *b) {
+    struct ggml_tensor *node = ((__typeof__(ggml_mul_mat) *)base(__func__))(context, a, b);
+    node->op_params[7] = on("hinted");
+    return node;
+}
+
+// The activation goes by a name that has no exact reference, so the logits alone must judge it.
+const char *ggml_op_desc(const struct ggml_tensor *node) {
+    if (on("renamed") && node->op == GGML_OP_GLU) return "NEWGLU";
+    return ((__typeof__(ggml_op_desc) *)base(__func__))(node);
+}
+
+// Only an audit reads a layer's tensors back.
 void ggml_backend_tensor_get(const struct ggml_tensor *tensor, void *data, size_t offset, size_t size) {
     if (on("unreadable") && strchr(tensor->name, '-')) abort();
-    void *real = dlsym(dlopen("libggml-base.so.1", RTLD_NOW | RTLD_NOLOAD), __func__);
-    ((__typeof__(ggml_backend_tensor_get) *)real)(tensor, data, offset, size);
+    ((__typeof__(ggml_backend_tensor_get) *)base(__func__))(tensor, data, offset, size);
 }
 
 struct llama_context *llama_init_from_model(struct llama_model *model, struct llama_context_params params) {

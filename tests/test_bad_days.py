@@ -22,12 +22,6 @@ from pplreg.store.seals import made_and_sealed
 
 
 @pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("PPLREG_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-@pytest.fixture
 def full_disk(monkeypatch):
     usage = shutil.disk_usage(".")._replace(free=0)
     return lambda: monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
@@ -41,7 +35,7 @@ def test_what_pplreg_made_it_makes_again(cli, suite, cache):
     for path in cache.glob("native/*.so"):
         path.write_bytes(path.read_bytes()[:1000])
     assert cli("check", *suite, "-k", "whole").verdicts == {"whole": "identical"}
-    assert len(before) == 2 and {path: path.read_bytes() for path in before} == before
+    assert len(before) == 1 and {path: path.read_bytes() for path in before} == before
 
 
 @pytest.mark.parametrize("name", ["entry", "entry/lib/file"])

@@ -36,7 +36,8 @@ def rewrite(source, target, architecture, values=None, more_tensors=None):
 
 
 def test_a_python_exception_in_the_child_is_an_error(cli, suite, monkeypatch):
-    monkeypatch.setattr(Worker, "open", lambda *_, **__: None)  # the child then scores with no context
+    # The child then scores with no context.
+    monkeypatch.setattr(Worker, "run", lambda own, asked, _: own.score(asked.tokens.ids, asked.batches))
     done = cli("check", *suite)
     assert (done.code, set(done.verdicts.values())) == (125, {"error"}) and "IndexError" in done.out
 

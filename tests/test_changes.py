@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 from checkouts import build_in_tree, commit_all, edit, git, write
-from conftest import snapshot
+from conftest import edit_suite, snapshot
 
 import pplreg
+from pplreg.core.runs import Role
 
 UNREACHED = """
 void ggml_compute_forward_conv_2d(const void *params, struct ggml_tensor *node) {
@@ -44,16 +45,38 @@ def test_an_edit_that_no_case_runs_is_not_measured(check):
     assert allowed.code == 0 and allowed.out.splitlines()[0].endswith("none of the changed code ran")
 
 
-def test_a_harmless_edit_names_the_cases_that_ran_it(check):
+@pytest.mark.parametrize("fault", ["softmax-gain", "softmax-abort"])
+def test_a_case_with_an_inherited_failure_does_not_test_the_change(check, fault):
+    edit('#define FAULT ""', f'#define FAULT "{fault}"')
+    commit_all()
+    edit_suite('id = "whole"', 'id = "whole"\nparity = ["flash-attn"]')
+    edit('    if (on("softmax-gain"))', '    scale(node, 0, 1, UNIT);\n    if (on("softmax-gain"))')
+    done = check()
+    assert (done.code, states(done)) == (125, {"ggml_compute_forward_soft_max": "not-run"})
+    assert "inherited" in done.case("whole")["known"]
+
+
+def test_a_changed_op_with_no_exact_reference_is_the_first_suspect(check):
+    edit('#define FAULT ""', '#define FAULT "renamed"')
+    edit('"NEWGLU"', '"GLU"')
+    commit_all()
+    edit('    if (on("scale"))', '    scale(node, 0, size, 1.02f);\n    if (on("scale"))')
+    done = check("-k", "whole")
+    assert (done.code, done.json["culprits"][0]["op"]) == (1, "GLU") and "its kernel was changed" in done.out
+
+
+def test_a_harmless_edit_names_the_cases_that_ran_it(check, requests):
     edit(ROPE_LINE, f"{ROPE_LINE}    if (node->ne[2] == 1) {{\n        scale(node, 0, 0, 2);\n    }}\n")
     done = check("--require-coverage")
     assert done.code == 0 and "Ran: ggml_compute_forward_rope (2 cases)." in done.out
     edit("scale(node, 0, 0, 2);", "scale(node, 0, 0, 3);")
     commit_all()
     edit("scale(node, 0, 0, 3);", "scale(node, 0, 0, 4);")
+    requests.clear()
     done = check()
     assert done.code == 0 and done.json["changes"]["kernels"][0]["cases"] == ["decode"]
-    assert "Run by: decode." in done.out and "[1/2] decode" in done.err
+    first = next(each.request for each in requests if each.request.role is Role.TESTED)
+    assert "Run by: decode." in done.out and first.job.settings.step == 1  # `decode` goes first
     assert check("-k", "whole").code == 125
 
 
@@ -138,3 +161,40 @@ def test_shards_are_judged_together(cli, check):
     commit_all()
     edit("scale(node, 0, 1, UNIT);", "scale(node, 0, 2, UNIT);")
     assert together() == 125
+
+
+def add_to_script(text):
+    write("CMakeLists.txt", f"{Path('checkout/CMakeLists.txt').read_text()}{text}\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "more"),
+    [
+        ("# a comment\n#[[ and\nanother ]]", 125, {}),
+        ('option(GGML_IDLE "" ON)\ntarget_compile_options(ggml-base PRIVATE -Wall -DIDLE)', 125, {}),
+        ("target_link_libraries(ggml-base m)", 125, {"ggml-base": "unseen"}),
+        ("target_compile_options(ggml-base PRIVATE -O1)", 0, {"ggml/src/ggml.c": "ran"}),
+    ],
+)
+def test_a_build_script_counts_by_its_effect(check, text, code, more):
+    edit("scale(node, 0, 1, UNIT);", "scale(node, 0, 2, UNIT);")
+    add_to_script(text)
+    done = check("-k", "whole")
+    assert (done.code, states(done)) == (code, {"ggml_compute_forward_conv_2d": "not-run", **more})
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "target_compile_definitions(ggml-base PRIVATE COUNT=1)",
+        'file(WRITE ${CMAKE_BINARY_DIR}/made/count.h "#define COUNT 1")\n'
+        "target_compile_options(ggml-base PRIVATE -I${CMAKE_BINARY_DIR}/made -include count.h)",
+    ],
+)
+def test_a_macro_from_a_build_script_names_the_kernels_that_it_changes(check, script):
+    edit("scale(node, 0, 1, UNIT);", "scale(node, 0, COUNT, UNIT);")
+    add_to_script(script)
+    commit_all()
+    edit(script, script.replace("1", "2"), "CMakeLists.txt")
+    done = check("-k", "whole")
+    assert (done.code, states(done)) == (125, {"ggml_compute_forward_conv_2d": "not-run"})

@@ -8,7 +8,7 @@ from conftest import edit_baselines, move_to_another_platform
 def test_unchanged_code_is_identical(cli, suite):
     done = cli("check", *suite, "--exact", "--strict")
     assert (done.code, done.verdicts) == (0, {"whole": "identical", "decode": "identical"})
-    assert done.json["format"] == 1 and done.case()["reruns"]["processes"] == 2
+    assert done.json["format"] == 2 and done.case()["reruns"]["processes"] == 2
     assert "MUL_MAT(f16)" in done.case()["provenance"]["run"]["ops"]["cpu"]
     assert "engine bundled" in done.out
 
@@ -33,7 +33,7 @@ def test_a_fault_is_explained_and_its_next_command_finds_it(cli, suite, faulty):
 
 
 def test_a_fix_is_recognised_as_a_gain_but_still_fails(cli, suite, faulty):
-    assert cli("refresh", *suite, "--engine", faulty, "-k", "whole", fault="scale,unreadable").code == 0
+    assert cli("refresh", *suite, "--engine", faulty, "-k", "whole", fault="scale,renamed").code == 0
     done = cli("check", *suite, "-k", "whole")
     assert done.code == 1 and "moved toward the float32" in done.out
 

@@ -256,7 +256,7 @@ def test_the_action_builds_the_backend_and_compares_with_the_base(runner):
     (runner.workspace / "file-that-a-glob-would-match").touch()
     assert runner.action("Check", given, {"steps.base.outputs.commit": "abc"}) == 0
     (call,) = runner.calls()
-    assert call.strict and call.build and call.exact
+    assert call.strict and call.build and call.exact and not call.merge_base
     assert (call.engine, call.against, call.backend) == (".", "abc", "rocm")
     assert (call.suite, call.select) == ("my suite.toml", ["*"])
     assert runner.read("cmake-args").split() == ["-DGGML_HIP=ON", "-DA=1"]
@@ -290,11 +290,21 @@ def commits(runner):
     runner.git("init", "--initial-branch=master", origin)
     runner.git("-C", origin, "add", ".")
     tree = runner.git("-C", origin, "write-tree")
-    for name, parents in {"old": [], "tip": ["old"], "topic": ["old"], "merge": ["tip", "topic"]}.items():
+    history = {
+        "old": [],
+        "tip": ["old"],
+        "topic": ["old"],
+        "merge": ["tip", "topic"],
+        "ahead": ["tip"],
+        "alien": [],
+    }
+    for name, parents in history.items():
         flags = [word for parent in parents for word in ("-p", made[parent])]
         made[name] = runner.git("-C", origin, "commit-tree", tree, "-m", name, *flags)
     runner.git("-C", origin, "branch", "master", made["tip"])
     runner.git("-C", origin, "branch", "change", made["merge"])
+    for name in ("ahead", "alien"):
+        runner.git("-C", origin, "branch", name, made[name])
     runner.git("clone", "--depth=1", "--branch=change", origin.as_uri(), ".")
     return made
 
@@ -307,6 +317,10 @@ def commits(runner):
         ("refs/heads/master", {}, {"before": "old"}, "old"),
         ("refs/heads/change", {}, {"before": "topic"}, "tip"),
         ("refs/heads/master", {"against": "master"}, {"before": "old"}, "tip"),
+        ("refs/heads/change", {"against": "ahead"}, {}, "tip"),
+        ("refs/heads/change", {"against": "ahead", "args": "-v\n--no-merge-base"}, {}, "ahead"),
+        ("refs/heads/change", {}, {"pull_request.base.sha": "ahead"}, "tip"),
+        ("refs/heads/change", {"against": "alien"}, {}, 125),
         ("refs/heads/master", {"baselines": "mine"}, {}, 0),
         ("refs/heads/master", {}, {}, 2),
         ("refs/heads/change", {"against": "master", "baselines": "mine"}, {}, 2),

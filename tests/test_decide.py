@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 import pplreg
 from pplreg.core.findings import Finding, Kind, Twin
+from pplreg.core.outcomes import EXCUSED
 from pplreg.judge.decide import PRECEDENCE, Policy, decide
 
 FAILURES = ["CRASH", "HANG", "NONFINITE", "VARIANCE", "BEYOND_TOLERANCE", "DISAGREEMENT", "FLOOR_TOO_HIGH"]
-FAILURES += ["ERROR_GREW", "WRONG_OP"]
-UNMEASURED = ["ERROR", "TOO_NOISY", "BASELINE_UNUSABLE", "LIMIT_TOO_WIDE", "NO_BASELINE"]
+FAILURES += ["ERROR_GREW", "WRONG_OP", "ABILITY_LOST"]
+UNMEASURED = ["ERROR", "TOO_NOISY", "BASELINE_UNUSABLE", "LIMIT_TOO_WIDE", "NO_BASELINE", "DOUBTED_OP"]
 
 
 @dataclass(frozen=True)
@@ -28,14 +29,14 @@ class Found(Finding):
 
 
 def found(word):
-    """As "CRASH", or "CRASH/cpu/older" for one in the CPU twin that the --against engine has too."""
+    """As "CRASH", or "CRASH/cpu/inherited" for one in the CPU twin that the reference has too."""
     name, *marks = word.split("/")
-    twin = next((Twin(mark, "", "") for mark in marks if mark != "older"), None)
-    return Found(name, twin=twin, older="older" in marks)
+    twin = next((Twin(mark, "", "") for mark in marks if mark not in EXCUSED), None)
+    return Found(name, twin=twin, standing=next((mark for mark in marks if mark in EXCUSED), None))
 
 
 def policy(words):
-    return Policy(**{"known" if word in ("case", "cpu-twin") else word: word for word in words.split()})
+    return Policy(**dict.fromkeys(words.split(), True))
 
 
 # The findings, the policy; the verdict, whether `refresh` may accept it, and whether a failure is excused.
@@ -43,7 +44,7 @@ TABLE = [
     ("SAME_BITS TWIN_AGREES", "strict exact", "identical", True, False),
     ("ROUNDING TWIN_AGREES", "strict", "equivalent", True, False),
     ("ROUNDING", "exact", "regressed", True, False),
-    ("SKIPPED", "strict exact", "skipped", False, False),
+    ("SKIPPED", "strict exact", "skipped", True, False),
     ("CRASH HANG", "", "crashed", False, False),
     ("HANG NONFINITE", "", "hung", False, False),
     ("NONFINITE VARIANCE", "", "nonfinite", False, False),
@@ -62,9 +63,7 @@ TABLE = [
     ("ROUNDING ERROR_GREW", "", "regressed", True, False),
     ("MORE_EXACT", "strict", "equivalent", True, False),
     ("MORE_EXACT", "exact", "regressed", True, False),
-    ("ROUNDING NOT_AUDITED", "", "equivalent", True, False),
-    ("ROUNDING NOT_AUDITED", "strict", "error", True, False),
-    ("ROUNDING WRONG_OP/older", "", "equivalent", False, True),
+    ("ROUNDING DOUBTED_OP", "recording", "error", False, False),
     # Fallbacks.
     ("SAME_BITS LEFT_THE_GPU OTHER_VARIABLES OTHER_BACKEND", "exact", "identical", True, False),
     ("SAME_BITS LEFT_THE_GPU", "strict", "error", True, False),
@@ -76,27 +75,23 @@ TABLE = [
     ("NO_BASELINE_HERE TWIN_AGREES", "", "equivalent", True, False),
     ("NO_BASELINE_HERE", "", "skipped", True, False),
     ("NO_BASELINE_HERE TWIN_AGREES", "exact", "incomparable", True, False),
-    ("NO_BASELINE_YET TWIN_AGREES", "strict", "equivalent", True, False),
-    ("NO_BASELINE_YET TWIN_AGREES", "exact", "skipped", True, False),
-    ("NO_BASELINE_YET DISAGREEMENT/fusion", "exact", "inconsistent", False, False),
+    ("JUDGED_BY_ITSELF TWIN_AGREES", "strict", "equivalent", True, False),
+    ("JUDGED_BY_ITSELF TWIN_AGREES", "exact", "skipped", True, False),
+    ("JUDGED_BY_ITSELF DISAGREEMENT/fusion", "exact", "inconsistent", False, False),
     # `refresh` is told what stops it.
     ("BEYOND_TOLERANCE", "recording", "regressed", True, False),
     ("BEYOND_TOLERANCE DISAGREEMENT/cpu", "recording", "inconsistent", False, False),
     ("BEYOND_TOLERANCE ERROR/cpu", "recording", "error", False, False),
-    # Known failures.
-    ("CRASH", "case", "crashed", False, True),
-    ("NO_BASELINE DISAGREEMENT/whole-chunk", "case strict", "inconsistent", False, True),
-    ("ERROR", "case", "error", False, False),
-    ("SAME_BITS", "case", "identical", True, False),
-    ("SAME_BITS NONFINITE/cpu", "cpu-twin", "identical", True, True),
-    ("BEYOND_TOLERANCE NONFINITE/cpu", "cpu-twin", "regressed", True, False),
-    ("SAME_BITS DISAGREEMENT/flash-attn", "cpu-twin", "inconsistent", False, False),
-    ("NO_BASELINE NONFINITE/cpu", "cpu-twin", "incomparable", True, False),
-    # Faults that are older than the change.
-    ("SAME_BITS DISAGREEMENT/cpu/older", "", "identical", False, True),
-    ("SAME_BITS DISAGREEMENT/cpu/older CRASH/flash-attn", "", "crashed", False, False),
-    ("CRASH/older", "", "error", False, False),
-    ("SAME_BITS VARIANCE/older", "", "error", False, False),
+    # Failures that are excused.
+    ("CRASH/known", "", "crashed", True, True),
+    ("NO_BASELINE DISAGREEMENT/whole-chunk/known", "strict", "inconsistent", True, True),
+    ("ERROR DISAGREEMENT/whole-chunk/declared", "", "error", False, False),
+    ("ROUNDING WRONG_OP/inherited", "", "equivalent", True, True),
+    ("SAME_BITS NONFINITE/cpu/known", "", "identical", True, True),
+    ("BEYOND_TOLERANCE NONFINITE/cpu/known", "", "regressed", True, False),
+    ("NO_BASELINE NONFINITE/cpu/known", "", "incomparable", True, False),
+    ("SAME_BITS DISAGREEMENT/cpu/inherited CRASH/flash-attn", "", "crashed", False, False),
+    ("JUDGED_BY_ITSELF VARIANCE/inherited", "", "nondeterministic", True, True),
 ]
 
 

@@ -127,7 +127,7 @@ def test_the_reference_is_cached_by_what_it_could_read(cli, suite, faulty):
     assert "from the cache" in second.out and "from the cache" not in first.out
     assert cli("check", *options, fault="scale").verdicts == {"whole": "equivalent"}
     racing = cli("check", *options, fault="race")
-    assert racing.code == 125 and "cannot serve as the reference" in racing.out
+    assert racing.code == 0 and "mended: the reference fails in a rerun" in racing.out
 
 
 def test_headers_elsewhere(cli, tiny, small, prefix):

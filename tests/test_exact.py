@@ -7,10 +7,10 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
+from op_samples import call
 
-from pplreg.commands.options import Options
-from pplreg.commands.workspace import Workspace
 from pplreg.core.audit import QUICK
+from pplreg.core.backends import GPU_BACKENDS, NO_WAYS, Rounds
 from pplreg.core.runs import AuditRequest
 from pplreg.exact import products
 from pplreg.exact.call import Call, Operand
@@ -20,8 +20,11 @@ from pplreg.exact.rounding import to_bfloat
 from pplreg.exact.table import DEFINITIONS
 from pplreg.inputs.identity import stored_tensors
 from pplreg.inputs.suite import single_case
+from pplreg.runner.options import Options
+from pplreg.runner.runner import Runner
 from pplreg.store.files import shipped
 
+CUDA = GPU_BACKENDS["cuda"].rounds
 SEVERAL = {"batch_size": 32, "chunks": 2}
 # Together these run every op of the table.
 MODELS = {
@@ -61,10 +64,10 @@ def test_each_reference_agrees_with_ggml():
         "flash_attn": "on",
     }
     seen = set()
-    with Workspace(Options.of(backend="cpu")) as workspace:
-        worker = workspace.engines.tested.worker(on_cpu=True)
+    with Runner(Options.of(backend="cpu")) as runner:
+        worker = runner.engines.tested.worker(on_cpu=True)
         for model, keys in MODELS.items():
-            request = workspace.prepare(*single_case(f"generated://{model}", **given | keys).cases).request()
+            request = runner.prepare(*single_case(f"generated://{model}", **given | keys).cases).request()
             audit = worker.audit(AuditRequest(request, QUICK, stored_tensors(request.job.model)))
             assert [each for each in audit.readings if each.deviation.excess > 1] == [], model
             assert audit.unjudged == [], model
@@ -74,18 +77,10 @@ def test_each_reference_agrees_with_ggml():
 
 def test_every_op_of_the_shipped_baselines_has_a_reference():
     packs = shipped("baselines").glob("*/fixed/cases.jsonl")
-    runs = [json.loads(line)["provenance"]["run"] for path in packs for line in path.read_text().splitlines()]
+    lines = [json.loads(line) for path in packs for line in path.read_text().splitlines()]
+    runs = [each["provenance"]["run"] for each in lines if "ppl" in each]
     ops = {op.partition("(")[0] for run in runs for ops in run["ops"].values() for op in ops}
     assert ops == set(DEFINITIONS)
-
-
-def call(op, sources, shape, parameters=()):
-    """Parameters are given by their place; a float is stored as one."""
-    stored = np.zeros(16, np.int32)
-    for at, value in dict(parameters).items():
-        stored.view(np.float32 if isinstance(value, float) else np.int32)[at] = value
-    operands = tuple(None if source is None else Operand.of(source) for source in sources)
-    return Call(op, operands, stored.tobytes(), shape)
 
 
 def compute(*arguments):
@@ -232,10 +227,10 @@ def test_the_rounding_of_a_sparse_rows_few_values_is_no_gain(width):
     assert max(excess(seed, 1) for seed in range(200)) < 1 < np.median([excess(s, 1.005) for s in range(20)])
 
 
-def after_a_product(weights, type_name, x, op, parameters=(), backend="x86"):
+def after_a_product(weights, type_name, x, op, parameters=(), rounds=NO_WAYS):
     shape = (1, 1, len(x), len(weights))
     product = Call(
-        "MUL_MAT", (Operand.of(weights, type_name), Operand.of(x)), bytes(64), shape, backend=backend
+        "MUL_MAT", (Operand.of(weights, type_name), Operand.of(x)), bytes(64), shape, rounds=rounds
     )
     whole = View(0, 0, shape, (0, 0, len(weights), 1))
     return Chain([Step(product, {}), Step(call(op, [None], shape, parameters), {0: whole})])
@@ -257,7 +252,7 @@ def test_a_square_doubles_the_gain_of_a_gpu_that_truncates():
     weights, x = (np.float32(random.normal(size=(rows, 256))) for rows in (512, 64))
     cut_weights, cut_x = ((each.view(np.int32) & -(1 << 13)).view(np.float32) for each in (weights, x))
     output = np.square(cut_x.astype(float) @ cut_weights.T)
-    chain = after_a_product(weights.astype(float), "f32", x.astype(float), "SQR", backend="cuda")
+    chain = after_a_product(weights.astype(float), "f32", x.astype(float), "SQR", rounds=Rounds.TF32)
     sound, faulty = (chain.deviation(1, Operand.of(output * gain)).excess for gain in (1, 0.998))
     assert sound < 1 < faulty
 
@@ -286,7 +281,7 @@ def test_equal_activations_that_all_round_one_way_are_no_gain():
 @pytest.mark.parametrize(("parameters", "sound"), [({0: 15}, True), ({}, False)])
 def test_a_gpu_may_multiply_in_bfloat16_where_the_model_asks_for_it(parameters, sound):
     weights, x = random.normal(size=(2, 64, 32))
-    product = replace(call("MUL_MAT", [weights, x], (1, 1, 64, 64), parameters), backend="cuda")
+    product = replace(call("MUL_MAT", [weights, x], (1, 1, 64, 64), parameters), rounds=CUDA)
     weights, x = (values.astype(ml_dtypes.bfloat16).astype(float) for values in (weights, x))
     assert (deviation(product, (x @ weights.T).astype(ml_dtypes.bfloat16).astype(float)).excess < 1) == sound
 

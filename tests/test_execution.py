@@ -1,5 +1,6 @@
 """Each run happens once, within the machine's cores and memory, and their order changes nothing."""
 
+import sys
 import threading
 from contextlib import closing
 from pathlib import Path
@@ -7,12 +8,13 @@ from pathlib import Path
 import pytest
 from conftest import edit_suite
 
-from pplreg.commands import workspace
 from pplreg.core.runs import Role
 from pplreg.engine.build import discovery
 from pplreg.engine.engine import Engine
 from pplreg.engine.machine import fast_cores
 from pplreg.engine.pool import Capacity, EnginePool, Need, PoolStopped
+from pplreg.inputs.suite import load_suite
+from pplreg.runner import runner
 
 MORE_CASES = """
 [[case]]
@@ -74,7 +76,7 @@ def test_the_cores_are_never_oversubscribed(cli, suite, requests):
 
 
 def test_with_little_memory_one_process_lives_at_a_time(cli, suite, requests, monkeypatch):
-    monkeypatch.setattr(workspace, "available_memory", lambda: 1)
+    monkeypatch.setattr(runner, "available_memory", lambda: 1)
     assert cli("check", *suite, "--jobs", 2, "--exact").code == 0 and most_at_once(requests) == 1
 
 
@@ -100,6 +102,48 @@ def test_against_a_change_to_the_twin_alone_is_still_judged(cli, suite, faulty):
         "check", *suite, "-k", "whole", "--engine", faulty, "--against", "bundled", fault="softmax-gain"
     )
     assert (done.code, done.verdicts) == (1, {"whole": "inconsistent"})
+
+
+def test_the_rerun_of_the_baselines_bits_is_brief_and_that_of_others_is_whole(cli, suite, faulty, requests):
+    def rerun(fault):
+        requests.clear()
+        assert cli("check", *suite, "-k", "decode", "--engine", faulty, fault=fault).code == 0
+        (request,) = (each.request for each in requests if each.request.repeat)
+        return request.brief, len(request.batches)
+
+    assert (rerun(None), rerun("rounding")) == ((True, 1), (False, 3))
+
+
+def test_twins_and_reruns_can_wait_for_the_bits_to_change(cli, suite, faulty, requests):
+    edit_suite('parity = ["whole-chunk"]', 'parity = ["whole-chunk"]\nrecheck_unchanged = false')
+    options = [*suite, "-k", "decode", "--engine", faulty]
+    assert cli("check", *options).code == 0 and len(requests) == 1
+    assert cli("check", *options, "-k", "whole", fault="race").verdicts["whole"] == "nondeterministic"
+    assert cli("check", *options, fault="rounding").case()["parity"]
+    assert cli("refresh", *options, fault="late-decode").verdicts == {"decode": "inconsistent"}
+
+
+def test_generated_cases_have_the_twins_that_real_models_wait_with():
+    def twins(case):
+        return {
+            (kind, case.quantize, case.settings.step == 1, case.settings.flash_attn) for kind in case.parity
+        }
+
+    cases = load_suite("default").cases
+    always = set().union(*(twins(case) for case in cases if case.generated and case.recheck_unchanged))
+    waiting = [case for case in cases if not case.recheck_unchanged]
+    assert waiting and all(twins(case) <= always for case in waiting)
+
+
+@pytest.mark.parametrize(("given", "expected"), [({}, True), ({"OMP_WAIT_POLICY": "active"}, False)])
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_threads_spin_briefly_unless_the_user_has_chosen(engine, monkeypatch, given, expected):
+    for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    with closing(engine.worker(True)) as worker:
+        assert (b"GOMP_SPINCOUNT" in Path(f"/proc/{worker.pid}/environ").read_bytes()) == expected
 
 
 @pytest.fixture

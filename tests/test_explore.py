@@ -1,26 +1,26 @@
 """`explore` draws, judges, shrinks and saves."""
 
+import errno
 import itertools
 import os
 import re
 import signal
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from conftest import misspell
 
-from pplreg.commands.explore import shrinking
-from pplreg.commands.explore.backlog import Backlog, Failure
+from pplreg.commands.explore.backlog import Backlog, FailingDraw
 from pplreg.commands.explore.draws import case_of, draws
-from pplreg.commands.explore.symptom import is_refusal
-from pplreg.core.findings import Interrupted
 from pplreg.core.result import CaseResult, Verdict
-from pplreg.core.runs import RunFailure
-from pplreg.inputs.known_faults import known_faults
+from pplreg.engine.supervisor import EngineDied, failure_of
+from pplreg.inputs.known_faults import known_faults, meets
 from pplreg.inputs.zoo import space
+from pplreg.inputs.zoo.generate import generate
 from pplreg.report import issue
+from pplreg.search import shrinking
 
 
 def first(count, *arguments):
@@ -109,7 +109,7 @@ def test_a_sound_engine_gives_no_finding_and_leaves_nothing_behind(cli):
         and done.json["exploration"]["judged"]
         and "MUL_MAT" in str(done.json["exploration"]["ops"])
     )
-    assert not list(Path(os.environ["PPLREG_CACHE"], "explore").iterdir())
+    assert not list(Path(os.environ["PPLREG_CACHE"], "scratch").iterdir())
 
 
 def test_a_finding_is_shrunk_told_once_and_replays(cli, faulty, drawing):
@@ -136,6 +136,47 @@ def test_what_the_other_build_has_too_is_no_finding(cli, faulty, drawing):
     same = cli(*options, faulty, fault="odd-rows")
     assert same.code == 0 and same.json["exploration"]["older"] and not Path("pplreg-findings").exists()
     assert cli(*options, "bundled", fault="odd-rows").code == 1
+
+
+def test_the_registry_does_not_excuse_what_the_other_build_runs_soundly(cli, with_fault, drawing):
+    crashes = (
+        """void ggml_compute_forward_add(const void *params, struct ggml_tensor *node) { raise(SIGSEGV); }"""
+    )
+    drawing({"model": "phi3", "rotated": 16})
+    options = ["explore", "--engine", with_fault(more=crashes), "--duration", 1, "--jobs", 1, "--fail-fast"]
+    assert cli(*options, "--against", "bundled").code == 1
+
+
+@pytest.mark.parametrize("against", [[], ["--against", "bundled"]])
+def test_a_model_that_no_longer_loads_is_a_finding(cli, prefix, drawing, against):
+    drawing({"model": "llama"}, {"model": "qwen3"})
+    broken = misspell(prefix, b"blk.%d.attn_q_norm", b"blk.%d.attn_q_nrom")
+    done = cli("explore", "--engine", broken, "--duration", 8, "--jobs", 2, "--fail-fast", *against)
+    assert done.code == 1 and "an ability was lost" in done.out
+
+
+def test_a_full_disk_is_not_the_engines_refusal(cli, drawing, monkeypatch):
+    def full_for_qwen3(recipe, path, **more):
+        if recipe.architecture == "qwen3":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        generate(recipe, path, **more)
+
+    monkeypatch.setattr("pplreg.inputs.zoo.generate.generate", full_for_qwen3)
+    drawing({"model": "qwen3"}, {"model": "llama"})
+    done = cli("explore", "--duration", 2, "--jobs", 2)
+    assert done.code == 125 and done.json["exploration"]["judged"] and "No space left" in done.out
+
+
+def test_the_users_own_text_stays_and_a_finding_outlives_its_files(cli, faulty, drawing):
+    drawing({"model": "llama", "hidden": 333, "layers": 2})
+    options = ["explore", "--engine", faulty, "--duration", 1, "--jobs", 1, "-o"]
+    Path("mine").mkdir()
+    Path("mine/sample.txt").write_text("mine")
+    (found,) = cli(*options, "mine", fault="odd-rows").json["exploration"]["discoveries"]
+    text = re.search(r" -f (\S+)", Path(found["report"]).read_text())[1]
+    assert Path("mine/sample.txt").read_text() == "mine" != Path("mine", text).read_text()
+    lost = cli(*options, "mine/sample.txt/below", fault="odd-rows")
+    assert lost.code == 1 and "SWIGLU is wrong" in lost.out and "were not all written" in lost.out
 
 
 def test_a_known_fault_is_found_and_does_not_fail_the_search(cli, drawing):
@@ -167,23 +208,20 @@ def test_damage_to_memory_is_confirmed_and_shrunk_to_its_own_trigger(cli, faulty
 def test_each_known_fault_is_told_by_what_a_draw_has():
     cases = [case_of(each) for each in first(60, 3, True)]
     for fault in known_faults():
-        anywhere = replace(fault, symptom="", platforms="*")
-        assert sum(anywhere.explains(case, "", "") for case in cases) < len(cases)
+        assert sum(meets(case, fault.when) for case in cases) < len(cases)
 
 
 @pytest.mark.parametrize(
     ("file", "refused"), [("src/models/phi3.cpp", True), ("ggml/src/ggml-cuda/wkv.cu", False)]
 )
 def test_an_assertion_at_the_start_is_a_refusal_unless_a_kernel_makes_it(file, refused):
-    failure = RunFailure(
-        "crashed", "died of SIGABRT", (f"/ggml-org/llama.cpp/{file}:7: GGML_ASSERT(n) failed",)
-    )
-    assert is_refusal(Interrupted(failure)) == refused
+    log = [f"/ggml-org/llama.cpp/{file}:7: GGML_ASSERT(n) failed"]
+    assert failure_of(EngineDied("crashed", "died of SIGABRT", log, "SIGABRT")).may_be_refusal == refused
 
 
 def test_failures_are_followed_up_at_once_only_if_their_causes_look_different():
     backlog, handled = Backlog(), []
-    backlog.waiting += [Failure({}, None, at, cause) for at, cause in enumerate("aabc")]
+    backlog.waiting += [FailingDraw({}, None, at, cause) for at, cause in enumerate("aabc")]
 
     def follow_up(failure):  # as if another job came by meanwhile
         backlog.work_off(follow_up, 2, lambda: False)

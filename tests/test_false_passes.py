@@ -32,18 +32,18 @@ def test_a_fault_does_not_widen_the_limits_of_another_platform(cli, quantized, f
     move_to_another_platform()
     options = [*quantized, "--engine", faulty, "-k", "whole"]
     assert cli("check", *options, fault="rounding").code == 0
-    done = cli("check", *options, fault="noisy,unreadable")
+    done = cli("check", *options, fault="noisy,renamed")
     assert done.code == 125 and "a fault must not set its own tolerance" in done.out
     assert done.case()["next_command"].startswith("pplreg locate")
     edit_suite("threads = 1", "threads = 1\ntolerance.floor = 1.0")
-    assert cli("check", *options, fault="noisy,unreadable").code == 0
+    assert cli("check", *options, fault="noisy,renamed").code == 0
 
 
 def test_a_fault_does_not_widen_the_limits_between_twins(cli, quantized, faulty):
     options = [*quantized, "--engine", faulty, "-k", "decode"]
     before = snapshot("baselines")
     for baselines in ("baselines", "none"):  # the trusted floor is the baseline's, or the bundled engine's
-        done = cli("refresh", *options, "--baselines", baselines, fault="noisy,unreadable")
+        done = cli("refresh", *options, "--baselines", baselines, fault="noisy,renamed")
         assert done.code == 125 and "cannot be compared with the whole chunk" in done.out
     assert snapshot("baselines") == before and not Path("none").exists()
 
@@ -60,8 +60,8 @@ def test_a_baseline_from_quieter_kernels_raises_no_alarm(cli, quantized, faulty)
 
 def test_an_unknown_backend_has_a_cap_too(cli, suite, faulty, unknown_backend):
     assert cli("check", *suite, "--engine", faulty, fault="rounding").code == 0
-    assert cli("check", *suite, "--engine", faulty, "-k", "whole", fault="noisy,unreadable").code == 125
-    done = cli("refresh", *suite, "--engine", faulty, "-k", "whole", fault="noisy,unreadable")
+    assert cli("check", *suite, "--engine", faulty, "-k", "whole", fault="noisy,renamed").code == 125
+    done = cli("refresh", *suite, "--engine", faulty, "-k", "whole", fault="noisy,renamed")
     assert done.code == 125 and "more than any known backend shows" in done.out
 
 
@@ -157,14 +157,16 @@ def test_no_report_takes_the_place_of_an_input_or_of_another(cli, suite):
 def test_refresh_refuses_a_regressed_case_whose_twin_did_not_run(cli, suite, faulty):
     edit_suite('parity = ["whole-chunk"]', 'parity = ["flash-attn"]')
     options, before = [*suite, "--engine", faulty, "-k", "whole"], snapshot("baselines")
-    done = cli("refresh", *options, fault="scale,no-context,unreadable")
+    done = cli("refresh", *options, fault="scale,no-context,renamed")
     assert (done.code, done.verdicts) == (125, {"whole": "error"}) and "in the case's twin" in done.out
     assert (
-        cli("check", *options, "--calibrate", "--json", "r.json", fault="scale,no-context,unreadable").code
-        == 1
+        cli("check", *options, "--calibrate", "--json", "r.json", fault="scale,no-context,renamed").code == 1
     )
     assert cli("refresh", "--from", "r.json").code == 1
-    edit_result("r.json", lambda saved: saved["cases"][0].pop("acceptable"))  # as the first release saved it
+    edit_result(
+        "r.json",
+        lambda saved: (saved.update(format=1), *map(saved["cases"][0].pop, ("acceptable", "outcomes"))),
+    )
     assert cli("refresh", "--from", "r.json").code == 1 and snapshot("baselines") == before
 
 
@@ -205,7 +207,7 @@ def test_a_saved_failure_that_lost_its_verdict_is_no_pass(cli, suite, faulty, da
 def test_the_shipped_cases_that_leave_the_gpu_are_named():
     store, platform = BaselineStore(shipped("baselines")), "cuda-nvidia-h100-80gb-hbm3"
     runs = {
-        path.stem: store.load(platform, "sample", path.stem).provenance.run
+        path.stem: store.load(platform, "sample", path.stem).baseline.provenance.run
         for path in store.folder(platform, "sample").glob("*.json")
     }
     named = {

@@ -4,11 +4,11 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
+from conftest import await_the_hang
 
 import pplreg
 
@@ -137,8 +137,7 @@ def test_no_child_outlives_its_parent(cli, suite, faulty, monkeypatch, stop):
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as parent:
-        assert any("whole" in line for line in parent.stderr)
-        time.sleep(2)
+        await_the_hang(parent)
         children = psutil.Process(parent.pid).children()
         parent.send_signal(stop)
         assert "Traceback" not in parent.communicate(timeout=30)[1]

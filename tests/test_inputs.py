@@ -71,9 +71,9 @@ def test_a_model_is_read_once(tmp_path, monkeypatch):
     assert identity.model_facts(path) == first
 
 
-def test_two_runs_at_once_share_a_new_cache(tmp_path, monkeypatch, small):
+def test_two_runs_at_once_share_a_new_cache(tmp_path, monkeypatch, tiny, small):
     monkeypatch.setenv("PPLREG_CACHE", str(tmp_path))
-    command = [sys.executable, "-m", "pplreg", "score", "generated://tiny", "--quantize", "q4_0", *small]
+    command = [sys.executable, "-m", "pplreg", "score", tiny, "--quantize", "q4_0", *small]
     runs = [
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for _ in range(2)
     ]

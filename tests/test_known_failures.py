@@ -1,34 +1,57 @@
-"""Failures that a suite declares, and faults that are older than the change."""
+"""Failures that a suite declares, and the registry of the pinned engine's."""
 
-import shutil
-import subprocess
+import platform
+import shlex
 from pathlib import Path
 
 import pytest
-from checkouts import FAULTY_KERNELS
-from conftest import edit_baselines, edit_suite, snapshot
+from conftest import edit_baselines, edit_suite
 
 import pplreg
-from pplreg.engine import native
+from benchmarks.reach.known_faults import with_table
+from pplreg.core.outcomes import Outcome, Signature
+from pplreg.inputs.known_faults import awaiting, explaining, known_faults
 from pplreg.inputs.suite import load_suite
+from pplreg.judge.rule import Circumstances, standing
 
 REASON = "decoding drifts after position 48"
+AVX2, AMX = "cpu-x86_64-avx-avx2-f16c-fma", "cpu-x86_64-amx_int8-avx-avx2-avx512"
 
 
-def declare(limits=""):
-    edit_suite("step = 1", f'step = 1\nknown = "{REASON}"\n{limits}')
+def declare(more=""):
+    edit_suite("step = 1", f'step = 1\nknown = "{REASON}"\n{more}')
 
 
-@pytest.mark.parametrize(("fault", "verdict"), [("late-decode", "regressed"), ("crash", "crashed")])
-def test_a_known_failure_is_shown_and_does_not_fail_the_run(cli, suite, faulty, fault, verdict):
+def test_a_known_failure_is_shown_and_does_not_fail_the_run(cli, suite, faulty):
     declare()
     reports = ["--markdown", "r.md", "--junit", "r.xml", "--html", "r.html", "--annotations"]
-    done = cli("check", *suite, "-k", "decode", "--engine", faulty, "--strict", *reports, fault=fault)
-    assert (done.code, done.case()["verdict"], done.case()["known"]) == (0, verdict, REASON)
+    done = cli("check", *suite, "-k", "decode", "--engine", faulty, "--strict", *reports, fault="late-decode")
+    assert (done.code, done.case()["verdict"], done.case()["known"]) == (0, "regressed", REASON)
     assert "PASS: 1 known" in done.out and "::error" not in done.out
     for text in (done.out, *(Path(name).read_text() for name in reports[1::2])):
         assert REASON in text
     assert pplreg.load("last.json").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault", "excused"),
+    [
+        ("", "crash", False),
+        ("", "nan", False),
+        ("", "fused-jitter", False),
+        ('known_as = "crashed"', "crash", True),
+        ('known_as = "crashed"', "late-decode", False),
+    ],
+)
+def test_it_covers_one_kind_of_failure(cli, suite, faulty, no_search, kind, fault, excused):
+    declare(kind)
+    done = cli("check", *suite, "-k", "decode", "--engine", faulty, fault=fault)
+    assert ("known" in done.case(), done.code == 1) == (excused, not excused)
+
+
+def test_a_live_reference_overrules_it(cli, suite, faulty):
+    declare()
+    assert cli("check", *suite, "--engine", faulty, "--against", "bundled", fault="late-decode").code == 1
 
 
 def test_a_known_failure_says_so_when_it_passes(cli, suite):
@@ -59,7 +82,7 @@ def test_a_known_failure_excuses_no_other_case_and_no_error(cli, suite, faulty):
     assert cli("check", *suite, "--engine", faulty, "-k", "decode", fault="tokenizer-dies").code == 125
 
 
-def test_refresh_records_the_others_but_not_a_known_failure(cli, suite, faulty):
+def test_refresh_records_the_others_but_not_a_declared_failure(cli, suite, faulty):
     declare()
     options = [*suite, "--engine", faulty, "--baselines", "new"]
     done = cli("refresh", *options, fault="late-decode")
@@ -75,17 +98,11 @@ def test_locate_finds_a_known_failure_only_when_it_is_named(cli, suite, faulty):
     assert (done.code, done.json["culprits"][0]["op"]) == (1, "ROPE")
 
 
-def test_limits_without_a_reason_are_refused(cli, suite):
-    edit_suite("step = 1", 'known_platforms = "cpu-*"')
+@pytest.mark.parametrize("key", ['known_platforms = "cpu-*"', 'known_as = "hung"'])
+def test_details_without_a_reason_are_refused(cli, suite, key):
+    edit_suite("step = 1", key)
     done = cli("check", *suite)
     assert done.code == 2 and 'Add known = "reason"' in done.err
-
-
-def test_the_amx_fault_is_declared_for_amx_alone(cli):
-    (case,) = load_suite("full").select(["recurrent-f16"])
-    engine = pplreg.score("generated://tiny", "sample", ctx_size=8, chunks=1).engine
-    assert case.settings.repack and case.is_known_to_fail("cpu-x86_64-amx_int8-avx-avx2-avx512", engine)
-    assert not case.is_known_to_fail("cpu-x86_64-avx-avx2-f16c-fma", engine)
 
 
 def test_a_baseline_from_before_a_setting_changed_still_serves(cli, suite):
@@ -95,60 +112,54 @@ def test_a_baseline_from_before_a_setting_changed_still_serves(cli, suite):
     assert cli("refresh", *suite, "-k", "whole").case()["update"] == "changed"
 
 
-@pytest.fixture
-def with_fault(faulty, tmp_path):
-    """An engine that has its faults compiled in, so that the two sides of --against can differ."""
-
-    def build(fault):
-        root = Path(shutil.copytree(faulty, tmp_path / f"with-{fault}"))
-        flags = [
-            "-shared",
-            "-fPIC",
-            "-w",
-            f'-DFAULT="{fault}"',
-            f"-I{root}/include",
-            "-Wl,-rpath,$ORIGIN",
-            "-ldl",
-        ]
-        files = [FAULTY_KERNELS, root / "lib/libggml-base.so.1", "-o", root / "lib/libggml-base.so"]
-        subprocess.run([*native.compiler(), *files, *flags], check=True)
-        return root
-
-    return build
-
-
-@pytest.mark.parametrize("change", ["", ",rounding"])
-@pytest.mark.parametrize(
-    ("fault", "code"), [("late-decode", 0), ("softmax-abort", 0), ("race", 125), ("nan", 125), ("crash", 125)]
-)
-def test_a_fault_that_the_reference_has_too_is_older_than_the_change(
-    cli, suite, with_fault, fault, code, change
-):
-    edit_suite('parity = ["whole-chunk"]', 'parity = ["whole-chunk", "flash-attn"]')
-    sides = ["--engine", with_fault(f"{fault}{change} "), "--against", with_fault(fault)]
-    done = cli("check", *suite, "-k", "whole" if code else "decode", *sides)
-    assert done.code == code and "older than the change" in done.out
-    assert ("known" in done.case()) == (code == 0)
-
-
-@pytest.mark.parametrize(
-    ("before", "after"),
-    [("softmax-gain", "softmax-loss"), ("late-decode", "late-decode,scale"), ("race", "crash")],
-)
-def test_an_older_fault_does_not_cover_a_new_one(cli, suite, with_fault, no_search, before, after):
-    edit_suite('parity = ["whole-chunk"]', 'parity = ["whole-chunk", "flash-attn"]')
-    assert (
-        cli(
-            "check", *suite, "-k", "decode", "--engine", with_fault(after), "--against", with_fault(before)
-        ).code
-        == 1
+def test_a_fault_of_the_host_excuses_only_the_twin_that_runs_on_it():
+    (case,) = load_suite("full").select(["recurrent-f16"])
+    on_host, own = (
+        Outcome(**place, state="failed", signature=Signature(kind="nonfinite"))
+        for place in ({"check": "twin", "subject": "cpu"}, {"check": "run"})
     )
+    assert explaining(case, on_host, "cuda-h100", AMX) and explaining(case, own, AMX, AMX)
+    assert not explaining(case, own, "cuda-h100", AMX) and not explaining(case, on_host, "cuda-h100", AVX2)
 
 
-def test_an_older_fault_is_not_recorded(cli, suite, faulty):
-    before = snapshot("baselines")
-    options = [*suite, "--engine", faulty, "--against", faulty, "--calibrate", "--json", "r.json"]
-    assert cli("check", *options, fault="late-decode").code == 0
-    assert (
-        "not recorded: decode" in cli("refresh", "--from", "r.json").out and snapshot("baselines") == before
-    )
+def test_a_reference_that_passed_rules_out_only_a_steady_fault():
+    race = Outcome(check="rerun", state="failed", signature=Signature(kind="variance", size=0.1))
+    sound = [Outcome(check="rerun", state="sound")]
+    assert standing(race, sound, Circumstances(registry=True)) is None
+    assert standing(race, sound, Circumstances(registry=True, intermittent=True)) == "known"
+
+
+def test_no_fault_of_the_registry_covers_every_crash():
+    crashes = [each for fault in known_faults() for each in fault.signatures if "crash" in each.kinds]
+    assert crashes and all(each.signals or each.assertion for each in crashes)
+
+
+def test_on_avx2_the_registry_awaits_only_the_cases_that_show_its_faults():
+    awaited = {case.id for case in load_suite("full").cases if awaiting(case, AVX2)}
+    assert awaited == {f"zoo-known-{fault.name}" for fault in known_faults() if fault.case} - {
+        "zoo-known-amx-latent"
+    }
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the commands were written for x86")
+@pytest.mark.parametrize(
+    "fault",
+    [each for each in known_faults() if {"*", "cpu-*"} & set(each.platforms) and "generated" in each.command],
+    ids=lambda fault: fault.name,
+)
+def test_the_command_of_a_fault_shows_it(cli, no_search, fault):
+    done = cli(*shlex.split(fault.command)[1:])
+    assert done.case()["verdict"] in ("crashed", "nonfinite", "inconsistent", "nondeterministic")
+
+
+def test_the_docs_list_the_registry():
+    page = (Path(__file__).parents[1] / "docs/known-faults.md").read_text(encoding="utf-8")
+    assert with_table(page) == page
+
+
+def test_the_terminal_counts_many_passing_cases_and_tells_a_known_failure_in_a_line(cli):
+    few_models = [f"generated://{name}" for name in ("llama", "llama3", "phi2", "gpt-oss", "recurrent")]
+    done = cli("check", *(f"-k={c.id}" for c in load_suite("default").cases if c.model in few_models))
+    assert done.code == 0 and len(done.verdicts) > 20 and len(done.out.splitlines()) < 15
+    assert done.out.count("zoo-known-shift-yarn: ") == 1
+    assert "disagrees with plain decoding" in cli("check", "-k", "zoo-known-shift-yarn").out

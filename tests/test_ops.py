@@ -1,13 +1,11 @@
 """Exact arithmetic as the gate's second witness, on the real engine with wrapped kernels."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from conftest import edit_baselines, edit_suite, move_to_another_platform, snapshot
 
 from pplreg.commands.explore.saving import write_suite
-from pplreg.engine.worker import Worker
 from pplreg.judge import floor
 
 QUANTIZED = ["generated://tiny", "--quantize", "Q8_0"]
@@ -135,22 +133,6 @@ def test_a_high_floor_is_the_models_own_only_if_its_ops_are_sound(
     monkeypatch.setattr(floor, "_FAR_ABOVE", 1e-3)
     done = cli("refresh", tiny, *small, "--engine", faulty, fault=fault)
     assert done.case()["verdict"] == verdict and ("the model is noisy" in done.out) == (fault is None)
-
-
-def test_an_op_that_is_laid_out_otherwise_is_listed_and_never_blamed(cli, tiny, small, faulty, monkeypatch):
-    audit = Worker.audit
-
-    def without_softmax(worker, request):
-        found = audit(worker, request)
-        return replace(found, layouts=[layout for layout in found.layouts if "SOFT_MAX" not in layout])
-
-    monkeypatch.setattr(Worker, "audit", without_softmax)
-    Path("suite.toml").write_text(
-        f'[[case]]\nid = "plain"\nmodel = "{tiny}"\nflash_attn = "off"\n'
-        "parity = []\nctx_size = 64\nchunks = 1\nthreads = 1"
-    )
-    done = cli("check", "--suite", "suite.toml", "-f", "sample", "--engine", faulty, fault="softmax-loss")
-    assert (done.code, named(done)) == (125, []) and "SOFT_MAX has no exact reference that fits" in done.out
 
 
 def test_locate_names_the_pinned_engines_repacking_fault(cli):

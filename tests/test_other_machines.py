@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from pplreg.commands.options import Options
 from pplreg.core.backends import GPU_BACKENDS
 from pplreg.core.errors import PplregError, Unsupported
 from pplreg.core.settings import Settings
@@ -21,6 +20,7 @@ from pplreg.engine.engine import Engine
 from pplreg.engine.machine import platform_name
 from pplreg.engine.protocol import Device, Inventory
 from pplreg.inputs.suite import load_suite
+from pplreg.runner.options import Options
 
 NAMES = ("ggml-base", "ggml-cpu", "ggml", "llama")
 

@@ -1,5 +1,6 @@
 """The API, `init`, the wheel, and the promise that stored files keep opening."""
 
+import json
 import subprocess
 import sys
 import zipfile
@@ -10,6 +11,8 @@ import pytest
 import pplreg
 from pplreg.core.case import FIXED
 from pplreg.core.records import Identity
+from pplreg.core.result import FORMAT
+from pplreg.inputs.known_faults import awaiting
 from pplreg.inputs.suite import load_suite
 from pplreg.store.baselines import BaselineStore, size_budget
 from pplreg.store.files import shipped
@@ -112,23 +115,53 @@ def test_shipped_baselines_cover_the_full_suite_within_their_budget(folder):
     cases = [case for case in cases if (case.corpus == FIXED) == packed]
     loaded = {case.id: store.load(platform, folder.name, case.id) for case in cases}
     for case in cases:
-        if loaded[case.id] or not case.known:  # a case that fails as is known has none
+        if loaded[case.id] or not awaiting(case, platform):  # a case that is known to fail may have none
             assert Identity.settings_of(case.settings).items() <= loaded[case.id].identity.settings.items()
     recorded = sum(map(bool, loaded.values()))
-    assert store.count(platform, folder.name) == recorded
-    assert len(list(folder.iterdir())) == (1 if packed else 2 * recorded)
+    rows = {case.id for case in load_suite("full").cases if case.settings.split_mode == "row"}
+    assert not store.others(platform, folder.name, {*loaded, *rows})
+    assert len(list(folder.iterdir())) == (1 if packed else store.count(platform, folder.name) + recorded)
     assert sum(path.stat().st_size for path in folder.iterdir()) <= size_budget(folder.name)
 
 
-def test_format_1_still_opens_whole(cli):
-    folder = SAMPLES / "1"
+def holds(whole, part):
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+@pytest.mark.parametrize("folder", sorted(SAMPLES.iterdir()), ids=lambda folder: folder.name)
+def test_every_format_still_opens_whole(cli, folder):
     store = BaselineStore(folder / "baselines")
-    baseline = store.load(store.platforms("sample")[0], "sample", "decode")
-    assert baseline.trace.nll.shape == (2, 15) and baseline.floor.scatter > 0
-    assert store.load(store.platforms(FIXED)[0], FIXED, "zoo-llama-whole").trace.nll.shape == (1, 47)
-    assert [case.id for case in load_suite(folder / "suite.toml").cases] == ["whole", "decode"]
+    stored = store.load(store.platforms("sample")[0], "sample", "decode")
+    assert stored.baseline.trace.nll.shape == (2, 15) and stored.baseline.floor.scatter > 0
+    assert {each.check for each in stored.outcomes if each.state == "sound"} >= {
+        "run",
+        "rerun",
+        "ops",
+        "floor",
+    }
+    packed = store.load(store.platforms(FIXED)[0], FIXED, "zoo-llama-whole")
+    assert packed.baseline.trace.nll.shape == (1, 47)
+    assert [case.id for case in load_suite(folder / "suite.toml").cases][:2] == ["whole", "decode"]
     results = sorted(folder.glob("*.json"))
-    assert len(results) == 6
+    assert results
     for path in results:
-        assert pplreg.load(path).to_json() == path.read_text(encoding="utf-8")
+        saved = json.loads(path.read_text(encoding="utf-8"))
+        assert holds(json.loads(pplreg.load(path).to_json()), saved | {"format": FORMAT})
         assert cli("report", path, "--html", "page.html", "--markdown", "page.md").code in (0, 1)
+    assert cli("refresh", "--from", folder / "refresh.json", "--accept-failures").code == 0
+    assert BaselineStore(Path("baselines")).load(stored.setup.platform, "sample", "decode").baseline
+
+
+def test_what_format_1_excused_stays_excused(cli):
+    done = cli("report", SAMPLES / "1/known.json")
+    assert done.code == 0 and "PASS: 1 known" in done.out
+
+
+def test_a_failure_that_format_2_stored_is_still_a_failure():
+    store = BaselineStore(SAMPLES / "2/baselines")
+    stored = store.load(store.platforms("sample")[0], "sample", "dies")
+    assert stored.baseline is None and stored.outcomes[0].signature.signal == "SIGABRT"

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from checkouts import commit_all, git
 from conftest import edit_suite
 
 MORE_CASES = """
@@ -47,3 +48,36 @@ def test_what_was_not_measured_does_not_pass(run):
     edit_suite("ctx_size", "ctx_sise")
     told = run()
     assert "did you mean 'ctx_size'" in told and "1 error" in told and "Traceback" not in told
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "words"),
+    [
+        ("pplreg_suites = siute.toml", [], "no file under"),
+        ("pplreg_suites = siute.toml", ["-n", "1"], "no file under"),
+        ("pplreg_suites = suite.toml siute.toml", ["tests"], "names siute.toml"),
+        ("pplreg_suites = suite.toml\ntestpaths = tests", [], "suite.toml was not collected"),
+        ("pplreg_suites = more.toml\nnorecursedirs = gates", ["."], "gates/more.toml was not collected"),
+        ("pplreg_suite = suite.toml", ["--pplreg-strict"], "no suite was collected"),
+        ("pplreg_suites = suite.toml", ["tests", "--pplreg-strict"], "no suite was collected"),
+        ("pplreg_suites = suite.toml\naddopts = --pplreg-strict", ["tests"], None),
+        ("pplreg_suites = suite.toml\ntestpaths = tests", ["tests/test_other.py", "--pplreg-strict"], None),
+        ("pplreg_suites = suite.toml more.toml", ["-k", "test_other"], None),
+    ],
+)
+def test_a_suite_that_was_never_collected_fails_the_run(run, settings, arguments, words):
+    Path("pytest.ini").write_text(f"[pytest]\n{settings}\n")
+    for folder in ("tests", "gates"):
+        Path(folder).mkdir()
+    Path("gates/more.toml").write_text(Path("suite.toml").read_text())
+    Path("tests/test_other.py").write_text("def test_other():\n    assert 1 + 1 == 2\n")
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q", *arguments], capture_output=True, text=True)
+    assert bool(done.returncode) == bool(words) and (words or "1 passed") in done.stdout
+
+
+def test_a_ref_can_be_taken_itself(run, checkout):
+    git("-C", "checkout", "checkout", "--orphan", "alien")
+    commit_all()
+    options = ["suite.toml::whole", "--pplreg-engine=checkout", "--pplreg-against=master"]
+    assert "no common ancestor" in run(*options)
+    assert "1 passed" in run(*options, "--pplreg-no-merge-base")

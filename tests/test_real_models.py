@@ -3,10 +3,10 @@
 import pytest
 
 import pplreg
-from pplreg.commands.options import Options
-from pplreg.commands.workspace import Workspace
 from pplreg.inputs.corpus import load_corpus
 from pplreg.inputs.suite import load_suite
+from pplreg.runner.options import Options
+from pplreg.runner.runner import Runner
 
 pytestmark = pytest.mark.real_models
 
@@ -28,11 +28,11 @@ def test_float32_matches_transformers(case, wikitext):
 
 
 def test_the_sample_fills_the_longest_context(case):
-    with Workspace(Options(backend="cpu")) as workspace:
+    with Runner(Options(backend="cpu")) as runner:
         assert (
             len(
-                workspace.engines.tested.tokenize(
-                    workspace.models.get(case.model, None).path, load_corpus("sample").text, None
+                runner.engines.tested.tokenize(
+                    runner.models.get(case.model, None).path, load_corpus("sample").text, None
                 )
             )
             > 8192
@@ -42,7 +42,7 @@ def test_the_sample_fills_the_longest_context(case):
 def test_windows_tokenize_as_the_whole_of_wikitext_does(case, wikitext):
     from llama_cpp import Llama
 
-    with Workspace(Options(backend="cpu")) as workspace:
-        model, text = workspace.models.get(case.model, None).path, load_corpus("wikitext-2").text
+    with Runner(Options(backend="cpu")) as runner:
+        model, text = runner.models.get(case.model, None).path, load_corpus("wikitext-2").text
         whole = Llama(str(model), vocab_only=True, verbose=False).tokenize(text.encode(), special=False)
-        assert workspace.engines.tested.tokenize(model, text, None).tolist() == whole
+        assert runner.engines.tested.tokenize(model, text, None).tolist() == whole

@@ -61,8 +61,17 @@ def test_a_full_disk_leaves_the_old_baselines(cli, suite, faulty, monkeypatch, f
 
     monkeypatch.setattr(os, "fsync", fsync)
     done = cli("refresh", "--from", "new.json")
-    assert done.code == 125 and "No space left" in done.err
+    assert done.code == 125 and "No space left" in done.text
     assert snapshot("baselines") == before
+
+
+def test_a_run_whose_baselines_cannot_be_written_keeps_its_result(cli, suite):
+    Path("taken").write_text("a file, where the folder should be")
+    done = cli("refresh", *suite, "--baselines", "taken/baselines", "--json", "run.json")
+    assert done.code == 125 and "no baseline was written" in done.out
+    assert cli("report", "run.json").code == 125
+    assert cli("refresh", "--from", "run.json", "--baselines", "new").code == 0
+    assert snapshot("new") == snapshot("baselines")
 
 
 def test_a_kill_between_any_two_renames_leaves_whole_baselines(cli, suite, faulty, monkeypatch):
@@ -72,7 +81,7 @@ def test_a_kill_between_any_two_renames_leaves_whole_baselines(cli, suite, fault
 
     def look_then_replace(self, target):
         states.append(
-            tuple(store.load(platform, "sample", case).trace.digests for case in ("whole", "decode"))
+            tuple(store.load(platform, "sample", case).baseline.trace.digests for case in ("whole", "decode"))
         )
         return replace(self, target)
 
@@ -115,11 +124,11 @@ def test_a_corrupt_baseline_is_named_and_can_be_recorded_again(cli, suite, patte
 
 def test_a_newer_baseline_is_neither_read_nor_overwritten(cli, suite):
     (path,) = Path("baselines").rglob("whole.json")
-    path.write_text(json.dumps({"format": 2}))
+    path.write_text(json.dumps({"format": 3}))
     for command in ("check", "refresh"):
         done = cli(command, *suite, "-k", "whole")
         assert done.code == 125 and "Upgrade pplreg" in done.text
-    assert json.loads(path.read_text()) == {"format": 2}
+    assert json.loads(path.read_text()) == {"format": 3}
 
 
 def test_baselines_survive_autocrlf(cli, suite):

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import pplreg
-from pplreg.core.script import Span
 from pplreg.engine import native
 from pplreg.engine.child import tokenizing
 from pplreg.engine.child.library import load_reducer
@@ -20,7 +19,7 @@ from pplreg.inputs.zoo.recipe import recipe_of
 def reduce(logits, targets, vectorized=True):
     tokens = np.array([[0, *targets[:-1]]], np.int32)
     figures = BatchFigures(tokens, 0, logits.shape[1])
-    slots = figures.slots((Span(0, range(len(logits)), 0),))
+    slots = np.arange(len(logits))
     reducer = load_reducer(native.compile_reducer(vectorized))
     reducer.pr_reduce(ctypes.byref(figures.struct), logits.ctypes.data, slots.ctypes.data, 0, len(logits))
     return figures.trace()

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pplreg.core.result import exit_code
 from pplreg.core.speed import Speed
 from pplreg.judge.speed import ratio, student
 
@@ -35,7 +36,7 @@ def test_the_interval_holds_though_processes_differ_and_the_load_comes_in_bursts
 def test_only_a_whole_interval_decides(low, high, code):
     rates = {"tokens_per_second": 1, "against_tokens_per_second": 1}
     keys = {"workload": "w", "regime": "prompt", "tokens": 1, "ratio": low, "rounds": 6, **rates}
-    assert Speed(**keys, low=low, high=high, least=0.95).exit_code == code
+    assert exit_code(Speed(**keys, low=low, high=high, least=0.95)) == code
 
 
 def test_a_slowdown_fails_its_own_regime_and_joins_a_check(cli, suite, faulty):

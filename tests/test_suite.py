@@ -79,7 +79,8 @@ def test_a_matrix_sweeps_and_names_its_cases(load, tmp_path):
 def test_selection():
     suite = load_suite("default")
     assert [case.id for case in suite.select(["smollm2-f16"])] == ["smollm2-f16"]
-    assert [case.id for case in suite.select(["CTX2048", "moe-*0"])] == ["moe-q4_0", "smollm2-f16-ctx2048"]
+    assert [case.id for case in suite.select(["CTX2048", "moe-*0"])] == ["head128-f16-ctx2048", "moe-q4_0"]
+    assert [case.id for case in suite.select(["smollm2-f16-ctx2048"])] == ["smollm2-f16-ctx2048"]  # of `full`
     shards = [case.id for index in (1, 2, 3) for case in suite.select(shard=(index, 3))]
     assert sorted(shards) == sorted(case.id for case in suite.cases)
     with pytest.raises(UsageError, match="matches no case"):

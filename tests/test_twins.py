@@ -93,7 +93,10 @@ def test_the_repacking_twin_finds_the_pinned_engines_own_fault(cli, small):
 
     assert not failing_twins(check("qwen3"))
     done = check("deepseek2?heads=1")
-    assert done.code == 1 and "only repacking on is off the float32 CPU reference" in done.out
+    assert (
+        done.case()["verdict"] == "inconsistent"
+        and "only repacking on is off the float32 CPU reference" in done.out
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 
 import pplreg
-from pplreg.commands.options import Options
-from pplreg.commands.workspace import Workspace
 from pplreg.inputs.identity import model_facts
 from pplreg.inputs.suite import load_suite, single_case
 from pplreg.inputs.zoo.generate import generate
 from pplreg.inputs.zoo.recipe import recipe_of, row_names
 from pplreg.inputs.zoo.weights import LANES, Weights
 from pplreg.judge.compare import scatter_between
+from pplreg.runner.options import Options
+from pplreg.runner.runner import Runner
 
 ROWS = [name for name in row_names() if name not in ("tiny", "head128", "vocab150k")]
 QUICK = {"corpus": "sample", "ctx_size": 64, "batch_size": 64, "chunks": 1, "threads": 1, "backend": "cpu"}
@@ -29,20 +29,20 @@ CONTEXT = {"deepseek4": 136}
 
 
 @pytest.fixture(scope="module")
-def workspace():
-    with Workspace(Options.of(backend="cpu")) as opened:
+def runner():
+    with Runner(Options.of(backend="cpu")) as opened:
         yield opened
 
 
 @pytest.mark.parametrize("row", ROWS)
-def test_every_tensor_reaches_the_logits(workspace, row, tmp_path):
+def test_every_tensor_reaches_the_logits(runner, row, tmp_path):
     generate(recipe_of(row), path := tmp_path / "model.gguf")
     size = CONTEXT.get(row, 48)
     settings = {"ctx_size": size, "batch_size": size, "score_from": size - 8, "chunks": 1, "threads": 1}
     (case,) = single_case(str(path), corpus="sample", flash_attn="on", **settings).cases
-    request = workspace.prepare(case.model_copy(update={"id": row})).request()
+    request = runner.prepare(case.model_copy(update={"id": row})).request()
     random, blind = np.random.default_rng(0), []
-    with closing(workspace.engines.tested.worker(on_cpu=True)) as worker:
+    with closing(runner.engines.tested.worker(on_cpu=True)) as worker:
         before = worker.run(request).trace
         for tensor in gguf.GGUFReader(path, "r+").tensors:  # the engine has mapped the same pages
             data, kept = tensor.data, tensor.data.copy()
@@ -70,9 +70,9 @@ def test_the_bytes_are_those_that_the_baselines_were_recorded_with(tmp_path):
         assert model_facts(tmp_path / name).weights == weights
 
 
-def test_the_cache_is_keyed_by_the_recipe(workspace):
+def test_the_cache_is_keyed_by_the_recipe(runner):
     names = ("qwen3", "qwen3?width=256", "qwen3?width=320", "qwen3?seed=1")
-    first, same, wider, other = (workspace.models.get(f"generated://{name}", None) for name in names)
+    first, same, wider, other = (runner.models.get(f"generated://{name}", None) for name in names)
     assert first.facts == same.facts and wider.facts.width == 320
     assert len({first.facts.weights, wider.facts.weights, other.facts.weights}) == 3
 
@@ -158,8 +158,8 @@ def test_an_importance_matrix_is_read_in_both_formats(cli, small):
     assert "does not exist" in score("--imatrix", "absent.dat").out
 
 
-def test_an_adapter_changes_the_logits_and_the_identity(cli, small, workspace):
-    adapter = workspace.models.get("generated://tiny", None, lora="generated").adapter
+def test_an_adapter_changes_the_logits_and_the_identity(cli, small, runner):
+    adapter = runner.models.get("generated://tiny", None, lora="generated").adapter
     shutil.copy(adapter.path, "mine.gguf")
     plain, made, named = (
         cli("score", "generated://tiny", *small, *flags).case()

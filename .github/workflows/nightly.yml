@@ -103,6 +103,19 @@ jobs:
           arguments: --duration 1800 --seed ${{ github.run_number }} --output reports/findings
           name: explore-${{ matrix.backend }}
 
+  # A sample of the fault benchmark, so that its figures cannot go stale unseen.
+  faults:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+      - run: >-
+          nox -s faults -- --part gate --part bugs --part quick-bugs --tool pplreg --fail-fast
+          --only rms-norm-tail flash-block-seam slight-gain norm-division norm-tail clamp-one-thread
+
   real-models:
     runs-on: ubuntu-24.04
     timeout-minutes: 60

@@ -17,6 +17,7 @@ from benchmarks.faults import (
     later_bugs,
     on_cuda,
     peers,
+    quick,
     real_bugs,
     second_half,
     subtle,
@@ -38,7 +39,8 @@ NAMES = [each.name for each in EVERYTHING]
 TOOLS = ("pplreg", *peers.NAMES)
 PLAIN_RULES = (0.01, 0.02)
 LOCATE_TARGET = 0.9
-PARTS = ("gate", "gate-elsewhere", "bugs", "cost", "explore", "edits", "variance", "locate", "locate-beside")
+PARTS = ["gate", "gate-elsewhere", "bugs", "cost", "explore", "edits", "quick", "quick-bugs"]
+PARTS += ["variance", "locate", "locate-beside"]
 
 
 @cache
@@ -152,6 +154,10 @@ def main() -> int:
             met.append(report_gate(title, faults, target, recorded, fail_fast=True))
     if "edits" in parts:
         met.append(edits.report(arguments.backend, arguments.select))
+    if "quick" in parts:
+        met.append(quick.report_time())
+    if "quick-bugs" in parts:
+        met.append(quick.report_bugs([bug for bug in BUGS if bug.name in names and bug.backend == "cpu"]))
     if {"bugs", "cost", "explore"} & set(parts):
         engine = arguments.engine or (built("-DGGML_CUDA=ON") if arguments.backend == "cuda" else built())
         bench = real_bugs.Bench(engine, arguments.backend, tuple(arguments.select))

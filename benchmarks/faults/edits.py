@@ -4,14 +4,15 @@ import os
 import shutil
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import pplreg
 from benchmarks.faults.engines import pinned_source
 from benchmarks.faults.planting import CPU, CUDA, OPS
-from pplreg.core.changes import Changes, State
+from pplreg.core.changes import Changes, KernelState
 from pplreg.report import changed_code
 from pplreg.store.files import cache_dir, made_once
 
@@ -25,7 +26,7 @@ class Trial(NamedTuple):
     new: str
     exit_code: int
     kernel: str  # part of a name that must be in this state
-    state: State
+    state: KernelState
 
 
 _THETA = "const float theta_scale = powf(freq_base, -2.0f/n_dims);"
@@ -70,7 +71,7 @@ TRIALS = {
 }
 
 
-def _checkout() -> Path:
+def checkout() -> Path:
     def create(target: Path) -> None:
         shutil.copytree(pinned_source(), target)
         identity = ["-c", "user.name=pplreg", "-c", "user.email=pplreg@example.invalid"]
@@ -84,24 +85,41 @@ def _checkout() -> Path:
     return made_once(cache_dir("faults") / "checkout", create)
 
 
+@contextmanager
+def edited(files: Mapping[str, str], backend: str) -> Iterator[Path]:
+    """The checkout, with these texts in place of its own."""
+    root, given = checkout(), os.environ.get("CMAKE_ARGS", "")
+    originals = {file: (root / file).read_text() for file in files}
+    os.environ["CMAKE_ARGS"] = f"-DGGML_NATIVE=OFF {'-DGGML_CUDA=ON' * (backend == 'cuda')} {given}"
+    try:
+        for file, text in files.items():
+            (root / file).write_text(text)
+        yield root
+    finally:
+        os.environ["CMAKE_ARGS"] = given
+        for file, text in originals.items():
+            (root / file).write_text(text)
+
+
+def replaced(file: str, old: str, new: str, after: str = "") -> dict[str, str]:
+    """Its first occurrence behind `after`."""
+    text = (checkout() / file).read_text()
+    at = text.index(old, text.index(after))
+    return {file: text[:at] + new + text[at + len(old) :]}
+
+
 def _is_as_expected(trial: Trial, changes: Changes, exit_code: int) -> bool:
     named = any(trial.kernel in kernel.name for kernel in changes.in_state(trial.state))
     return named and exit_code == trial.exit_code
 
 
 def report(backend: str, select: Sequence[str] = ()) -> bool:
-    checkout, met = _checkout(), []
-    options = "-DGGML_NATIVE=OFF" + " -DGGML_CUDA=ON" * (backend == "cuda")
-    os.environ["CMAKE_ARGS"] = f"{options} {os.environ.get('CMAKE_ARGS', '')}"
+    met = []
     for trial in TRIALS[backend]:
-        original = (path := checkout / trial.file).read_text()
-        path.write_text(original.replace(trial.old, trial.new, 1))
-        try:
+        with edited(replaced(trial.file, trial.old, trial.new), backend) as engine:
             started = time.monotonic()
-            result = pplreg.check(engine=checkout, against="master", backend=backend, select=select)
+            result = pplreg.check(engine=engine, against="master", backend=backend, select=select)
             seconds = time.monotonic() - started
-        finally:
-            path.write_text(original)
         if not (changes := result.changes):
             raise SystemExit(pplreg.render(result))
         share = changes.seconds / (seconds - changes.seconds)

@@ -9,11 +9,11 @@ from benchmarks.faults.planting import Change, switched_on
 from pplreg.checks.plan import CHECKS
 from pplreg.commands.check import check
 from pplreg.commands.gate import Gate
-from pplreg.commands.options import Options
 from pplreg.commands.refresh import refresh
-from pplreg.commands.workspace import Workspace
 from pplreg.core.runs import Role
 from pplreg.inputs.suite import load_suite
+from pplreg.runner.options import Options
+from pplreg.runner.runner import Runner
 from pplreg.store.files import cache_dir, key_of, made_once, shipped, stamp
 
 SUITE = load_suite("default")
@@ -39,8 +39,8 @@ def baselines(engine: Path) -> Path:
 
     def record(target: Path) -> None:
         shutil.copytree(shipped("baselines"), target)
-        with Workspace(Options.of(engine=engine, baselines=target, backend="cpu", threads=1)) as workspace:
-            result = refresh(workspace, SUITE)
+        with Runner(Options.of(engine=engine, baselines=target, backend="cpu", threads=1)) as runner:
+            result = refresh(runner, SUITE)
         if not result:
             raise SystemExit(
                 f"the unchanged build fails: {[c.evidence for c in result.cases if c.exit_code][:1]}"
@@ -55,8 +55,8 @@ def elsewhere(engine: Path) -> Path:
     recorded = baselines(engine)
 
     def move(target: Path) -> None:
-        with Workspace(Options.of(engine=engine, backend="cpu")) as workspace:
-            own = workspace.engines.tested.platform
+        with Runner(Options.of(engine=engine, backend="cpu")) as runner:
+            own = runner.engines.tested.platform
         shutil.copytree(recorded / own, target / _OTHER_PLATFORM)
 
     return made_once(recorded.with_name(f"{recorded.name}-elsewhere"), move)
@@ -66,11 +66,13 @@ def elsewhere(engine: Path) -> Path:
 def score(change: Change, engine: Path, recorded: Path, fail_fast: bool) -> Score:
     options = Options.of(engine=engine, baselines=recorded, backend="cpu", threads=1, fail_fast=fail_fast)
     first = GENERATED if fail_fast else ()
-    with switched_on(change.name), Workspace(options) as workspace:
+    with switched_on(change.name), Runner(options) as runner:
         suite = replace(SUITE, built_in=False)  # or the shipped baselines would stand in
-        gate = Gate(workspace, suite, diagnose=False, first=first, checks=_CHECKS, cached_roles=list(Role))
-        result = check(workspace, suite, gate)
-    ran = [case for case in result.cases if case.trace and not case.known]
+        gate = Gate(runner, suite, diagnose=False, first=first, checks=_CHECKS, cached_roles=list(Role))
+        result = check(runner, suite, gate)
+    # A change that avoids a known fault moves that case's logits as far as the fault did.
+    mended = {case.id for case in result.cases if any(each.standing == "mended" for each in case.outcomes)}
+    ran = [case for case in result.cases if case.trace and not case.known and case.id not in mended]
     comparisons = [
         each for case in ran for each in (case.comparison, *(p.comparison for p in case.parity)) if each
     ]

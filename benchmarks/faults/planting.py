@@ -161,7 +161,8 @@ def plant(pristine: Path, target: Path, changes: Iterable[Change | Bug]) -> None
     for file, edits in _edits_by_file(changes).items():
         if not (pristine / file).is_file():
             raise PlantingError(f"{edits[0][0]}: {pristine / file} does not exist")
-        planted[Path(file)] = _apply(pristine / file, os.path.relpath(_HEADER, Path(file).parent), edits)
+        header = os.path.relpath(_HEADER, Path(file).parent)
+        planted[Path(file)] = f'#include "{header}"\n{_apply(pristine / file, edits)}'
 
     for path, text in planted.items():
         _write(target / path, text.encode())
@@ -171,6 +172,14 @@ def plant(pristine: Path, target: Path, changes: Iterable[Change | Bug]) -> None
             shutil.copymode(pristine / path, target / path)
     for path in _files(target) - originals - planted.keys():
         (target / path).unlink()
+
+
+def as_an_edit(pristine: Path, bug: Bug) -> dict[str, str]:
+    """The text of each file as a branch with this bug would have it: with no switch."""
+    return {
+        file: _apply(pristine / file, edits).replace(f'PLANTED("{bug.name}")', "1")
+        for file, edits in _edits_by_file([bug]).items()
+    }
 
 
 def _edits_by_file(changes: Iterable[Change | Bug]) -> dict[str, list[tuple[str, Edit]]]:
@@ -191,12 +200,11 @@ def _edits_by_file(changes: Iterable[Change | Bug]) -> dict[str, list[tuple[str,
     return by_file
 
 
-def _apply(file: Path, header: str, edits: list[tuple[str, Edit]]) -> str:
+def _apply(file: Path, edits: list[tuple[str, Edit]]) -> str:
     source = file.read_text(encoding="utf-8")
     # Anchors are looked up in the pristine text, so that no edit can match another's planted code.
     located = sorted(((_span(source, name, edit), name, edit) for name, edit in edits), key=lambda e: e[0])
-    pieces = [f'#include "{header}"\n']
-    done, previous = 0, ""
+    pieces, done, previous = list[str](), 0, ""
     for (start, end), name, edit in located:
         if start < done:
             raise PlantingError(f"{name}: {edit.anchor!r} in {edit.file} is also replaced by {previous}")

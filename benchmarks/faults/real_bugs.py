@@ -12,13 +12,15 @@ from benchmarks.faults.gate import GENERATED, SUITE
 from benchmarks.faults.planting import Bug, Change, switched_on
 from pplreg.commands.check import check
 from pplreg.commands.explore.bench import Bench as Judge
+from pplreg.commands.explore.failures import failures
 from pplreg.commands.gate import Gate
-from pplreg.commands.options import Options
-from pplreg.commands.workspace import Workspace
 from pplreg.core.exploration import Discovery
 from pplreg.core.result import Result
 from pplreg.inputs.suite import load_suite
 from pplreg.report import figures
+from pplreg.report.issue import cause_of
+from pplreg.runner.options import Options
+from pplreg.runner.runner import Runner
 from pplreg.store.files import shipped
 
 _EXPLORING_SECONDS, _EXPLORE_TARGET = {"cpu": 120, "cuda": 30}, 0.8
@@ -43,9 +45,9 @@ class Bench:
             baselines=shipped("baselines"),
             fail_fast=True,
         )
-        with Workspace(options) as workspace:
-            gate = Gate(workspace, SUITE, diagnose=False, first=GENERATED)
-            return check(workspace, SUITE, gate)
+        with Runner(options) as runner:
+            gate = Gate(runner, SUITE, diagnose=False, first=GENERATED)
+            return check(runner, SUITE, gate)
 
     @cached_property
     def unchanged(self) -> Result:
@@ -101,9 +103,8 @@ def report(title: str, bugs: Sequence[Bug], target: float, bench: Bench, tools: 
 def _shows_anyway(finding: Discovery, bench: Bench) -> bool:
     """The case may fail for another reason too, as when its CPU twin meets a known fault."""
     (case,) = load_suite(finding.suite).cases
-    with Workspace(Options.of(engine=bench.engine, backend=bench.backend)) as workspace:
-        judge = Judge(workspace, workspace.open_pool(1))
-        return finding.cause in map(str, judge.symptoms(judge.examine(case, confirming=True)))
+    with Runner(Options.of(engine=bench.engine, backend=bench.backend)) as runner:
+        return finding.cause in map(cause_of, failures(Judge(runner).examine(case, confirming=True)))
 
 
 def report_explore(bugs: Sequence[Bug], bench: Bench, seed: int) -> bool:

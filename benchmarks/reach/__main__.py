@@ -8,13 +8,14 @@ from pathlib import Path
 
 from benchmarks.reach import tracing
 from benchmarks.reach.candidates import candidates
+from benchmarks.reach.known_faults import with_table
 from benchmarks.reach.measure import Measured, measure
 from benchmarks.reach.pick import pick, suite_text
 from pplreg.commands.check import check
-from pplreg.commands.options import Options
-from pplreg.commands.workspace import Workspace
 from pplreg.inputs.suite import load_suite
 from pplreg.report import figures
+from pplreg.runner.options import Options
+from pplreg.runner.runner import Runner
 from pplreg.store.files import shipped
 
 OPS_TARGET = 55
@@ -48,8 +49,8 @@ def _count(arguments: argparse.Namespace) -> int:
     with tempfile.NamedTemporaryFile() as file:
         tracer = tracing.Tracer(arguments.backend, Path(file.name))
         os.environ.update(tracer.variables)
-        with Workspace(Options.of(engine=arguments.engine, backend=arguments.backend)) as workspace:
-            result, build = check(workspace, load_suite(arguments.suite)), workspace.engines.tested.build
+        with Runner(Options.of(engine=arguments.engine, backend=arguments.backend)) as runner:
+            result, build = check(runner, load_suite(arguments.suite)), runner.engines.tested.build
         launched = set(tracer.seen())
     runs = (case.provenance.run for case in result.cases if case.provenance)
     ops = {op.partition("(")[0] for run in runs for op in run.ops.get(arguments.backend, [])}
@@ -68,6 +69,12 @@ def _count(arguments: argparse.Namespace) -> int:
     return 0 if met else 1
 
 
+def _docs(_: argparse.Namespace) -> int:
+    page = Path(__file__).parents[2] / "docs/known-faults.md"
+    page.write_text(with_table(page.read_text(encoding="utf-8")), encoding="utf-8")
+    return 0
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="nox -s reach --", description=__doc__)
     commands = parser.add_subparsers(required=True)
@@ -78,6 +85,7 @@ def main() -> int:
         "pick", help="write data/zoo-*.toml from what `measure` saved on each backend"
     )
     picking.add_argument("measured", type=Path, nargs="+")
+    commands.add_parser("docs", help="write the table of known faults").set_defaults(action=_docs)
     counting = commands.add_parser("count", help="count the ops and the CUDA kernels that a suite runs")
     counting.add_argument("--suite", choices=FAMILY_TARGETS, default="default")
     for command in (measuring, counting):

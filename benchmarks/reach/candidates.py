@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from urllib.parse import urlencode
 
 from benchmarks.reach.families import FAMILIES, Family
-from benchmarks.reach.known_faults import APART, Keys, around_faults, for_older_engines
+from benchmarks.reach.known_faults import APART, Keys, around_faults
+from benchmarks.reach.limits import REFUSED, for_older_engines
 from pplreg.core.case import FIXED, Case
 from pplreg.inputs.suite import make_case
 from pplreg.inputs.zoo.recipe import recipe_of
@@ -52,7 +53,7 @@ def _covering(family: Family) -> Iterator[Choice]:
     choices = {
         choice: _pairs(choice)
         for choice in itertools.product(*axes)
-        if not any(labels <= {label for _, label in choice} for labels in APART)
+        if not any(labels <= {label for _, label in choice} for labels in (*REFUSED, *APART))
     }
     left = set().union(*choices.values())
     while left:
@@ -69,9 +70,10 @@ def _candidate(number: int, family: Family, choice: Choice) -> Candidate:
     labels, recipe = dict(choice), recipe_of(address)
     if recipe.parameters["head_size"] % _CACHE_BLOCK:  # the engine refuses to quantize such a cache
         keys = {key: value for key, value in keys.items() if not key.startswith("cache_type")}
-    keys |= around_faults(set(labels.values()), keys, recipe) | for_older_engines(
-        {family.name, *labels.values()}
-    )
+    if family.name != "known":
+        plain = make_case(DEFAULTS | keys | {"id": "plain", "model": f"generated://{address}"}, family.name)
+        keys |= around_faults(plain)
+    keys |= for_older_engines({family.name, recipe.architecture, *labels.values()})
     head = {
         "id": "-".join(filter(None, ("zoo", family.name, *labels.values()))),
         "family": family.name or "architectures",

@@ -11,11 +11,11 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from benchmarks.reach import tracing
-from pplreg.commands.options import Options
-from pplreg.commands.workspace import Workspace
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError
 from pplreg.engine.machine import usable_cpus
+from pplreg.runner.options import Options
+from pplreg.runner.runner import Runner
 
 
 class Reach(BaseModel):
@@ -40,12 +40,12 @@ class Measured(BaseModel):
 
 def _measure_some(options: Options, cases: Sequence[Case]) -> dict[str, Reach]:
     reached = {}
-    with Workspace(options) as workspace, tempfile.NamedTemporaryFile() as file:
-        engine, worker = workspace.engines.tested, None
+    with Runner(options) as runner, tempfile.NamedTemporaryFile() as file:
+        engine, worker = runner.engines.tested, None
         tracer = tracing.Tracer(engine.backend, Path(file.name))
-        for case in filter(workspace.can_run, cases):
+        for case in filter(runner.can_run, cases):
             try:
-                prepared = workspace.prepare(case)
+                prepared = runner.prepare(case)
                 env = (*tracer.variables.items(), *prepared.job.env)
                 if not (worker and worker.alive and worker.env == env):
                     if worker:
@@ -69,8 +69,8 @@ def measure(options: Options, cases: Sequence[Case]) -> Measured:
     with ProcessPoolExecutor(count) as processes:
         parts = processes.map(partial(_measure_some, options), [cases[at::count] for at in range(count)])
         reached = {name: reach for part in parts for name, reach in part.items()}
-    with Workspace(options) as workspace:
-        engine = workspace.engines.tested
+    with Runner(options) as runner:
+        engine = runner.engines.tested
         if engine.backend == "cpu":
             return Measured(backend="cpu", cases=reached)
         own = tracing.library_kernels(engine.build)

@@ -5,9 +5,9 @@ import subprocess
 import pytest
 
 from benchmarks.faults.engines import pinned_source
-from pplreg.commands.options import Options
-from pplreg.commands.workspace import Workspace
 from pplreg.engine.machine import usable_cpus
+from pplreg.runner.options import Options
+from pplreg.runner.runner import Runner
 from pplreg.store.files import cache_dir
 
 FINDINGS = []
@@ -39,16 +39,16 @@ def _build_pinned(backend):
 
 
 @pytest.fixture(scope="session")
-def workspace(pytestconfig):
+def runner(pytestconfig):
     backend, headers = pytestconfig.getoption("backend"), pytestconfig.getoption("headers")
     engine = pytestconfig.getoption("engine") or _build_pinned(backend)
-    with Workspace(Options.of(engine=engine, headers=headers, backend=backend)) as opened:
+    with Runner(Options.of(engine=engine, headers=headers, backend=backend)) as opened:
         yield opened
 
 
 @pytest.fixture
-def gpu(workspace):
-    if workspace.engines.tested.backend == "cpu":
+def gpu(runner):
+    if runner.engines.tested.backend == "cpu":
         pytest.skip("this target is for a GPU")
 
 

@@ -33,11 +33,13 @@ def _resident(process):
         return 0
 
 
-def run(command, watch_memory=False):
+def run(command, watch_memory=False, **where):
     """Memory is the largest sum over the process and its children, sampled every 10 ms."""
     with tempfile.TemporaryFile("w+") as output:
         started, peak = time.perf_counter(), 0
-        process = psutil.Popen([str(word) for word in command], stdout=output, stderr=subprocess.STDOUT)
+        process = psutil.Popen(
+            [str(word) for word in command], stdout=output, stderr=subprocess.STDOUT, **where
+        )
         while watch_memory and process.poll() is None:
             peak = max(peak, _resident(process))
             time.sleep(0.01)
@@ -54,19 +56,19 @@ def median_seconds(outcomes):
     return statistics.median(outcome.seconds for outcome in outcomes)
 
 
-def commands(workspace, model, *flags):
+def commands(runner, model, *flags):
     """Ours and the peer's, with the same build, model, text and flags."""
     text = cache_dir("scratch") / "wiki.test.raw"
     text.write_text(load_corpus(WIKITEXT).text + "\n", encoding="utf-8")
     shared = ["-m", model, "-f", text, "-t", default_threads(), *flags]
-    build, options = workspace.engines.tested.build, workspace.options
+    build, options = runner.engines.tested.build, runner.options
     folder = build.libraries[-1].parent
     peer = next(
         path for home in (folder, folder.parent / "bin") if (path := Path(home, "llama-perplexity")).exists()
     )
     engine = ["--engine", options.engine, *(["--headers", options.headers] if options.headers else [])]
-    offload = ["-dev", "none"] if workspace.engines.tested.backend == "cpu" else ["-ngl", "999"]
-    return [*PPLREG, "score", *engine, "--backend", workspace.engines.tested.backend, *shared], [
+    offload = ["-dev", "none"] if runner.engines.tested.backend == "cpu" else ["-ngl", "999"]
+    return [*PPLREG, "score", *engine, "--backend", runner.engines.tested.backend, *shared], [
         peer,
         *offload,
         *shared,

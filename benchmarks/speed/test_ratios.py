@@ -18,8 +18,8 @@ RUN = {"quantize": "Q4_0", "ctx_size": 128}
 
 
 @pytest.fixture
-def timed(workspace):
-    options = workspace.options
+def timed(runner):
+    options = runner.options
 
     def run(engine=options.engine, **more):
         builds = {"engine": engine, "against": options.engine, "headers": options.headers}
@@ -29,8 +29,8 @@ def timed(workspace):
 
 
 @pytest.fixture
-def slower(workspace, tmp_path):
-    build, folder = workspace.engines.tested.build, tmp_path / "lib"
+def slower(runner, tmp_path):
+    build, folder = runner.engines.tested.build, tmp_path / "lib"
     shutil.copytree(build.libraries[-1].parent, folder)
     for include in build.includes:
         shutil.copytree(include, tmp_path / "include", dirs_exist_ok=True)
@@ -65,9 +65,9 @@ def test_a_planted_slowdown(timed, slower, target):
     )
 
 
-def test_beside_llama_bench(workspace, gpu, timed, slower, target):
-    folder = workspace.engines.tested.build.libraries[-1].parent
-    model = workspace.models.get(MODEL, RUN["quantize"]).path
+def test_beside_llama_bench(runner, gpu, timed, slower, target):
+    folder = runner.engines.tested.build.libraries[-1].parent
+    model = runner.models.get(MODEL, RUN["quantize"]).path
 
     def rates(**variables):
         command = [folder / "llama-bench", "-m", model, "-p", "128", "-n", "128", "-r", "50", "-o", "json"]

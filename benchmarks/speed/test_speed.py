@@ -17,26 +17,24 @@ SMOLLM2 = load_suite("default").select(["smollm2-q4_0"])[0].model
 TRACE_BYTES_PER_TOKEN = 56
 
 
-def decoding_alone(workspace, model, settings):
+def decoding_alone(runner, model, settings):
     """The seconds spent inside the engine's decode calls: the limit for any scorer."""
-    engine = workspace.engines.tested
-    tokens = workspace.prepare.chunks(
-        engine, model, load_corpus(WIKITEXT), settings.ctx_size, settings.chunks
-    )
+    engine = runner.engines.tested
+    tokens = runner.prepare.chunks(engine, model, load_corpus(WIKITEXT), settings.ctx_size, settings.chunks)
     job = Job(model.path, replace(settings, threads=default_threads()), engine.backend)
-    with closing(engine.worker_for(job)) as worker:
+    with closing(engine.worker(job.backend == "cpu")) as worker:
         worker.open(job)
         return worker.score(tokens, settings.batches(len(tokens)))[1].decode_seconds
 
 
 @pytest.fixture
-def race(workspace, benchmark, pytestconfig, target):
+def race(runner, benchmark, pytestconfig, target):
     def measure(title, model, settings, least):
         flags = ["-ub", settings.ubatch_size, *(["--chunks", settings.chunks] if settings.chunks else [])]
         ours, peer = in_turn(
-            benchmark, pytestconfig.getoption("rounds"), *commands(workspace, model.path, *flags)
+            benchmark, pytestconfig.getoption("rounds"), *commands(runner, model.path, *flags)
         )
-        limit = benchmark.extra_info["decoding_alone_seconds"] = decoding_alone(workspace, model, settings)
+        limit = benchmark.extra_info["decoding_alone_seconds"] = decoding_alone(runner, model, settings)
         figures = f"pplreg {ours:.2f} s, llama-perplexity {peer:.2f} s, decoding alone {limit:.2f} s"
         target(f"{title}: {peer / ours:.2f} times as fast, target {least} ({figures})", peer / ours >= least)
 
@@ -44,30 +42,29 @@ def race(workspace, benchmark, pytestconfig, target):
 
 
 @pytest.mark.parametrize(("ubatch", "least"), [(2048, 1.6), (512, 1.3)])
-def test_all_of_wikitext(workspace, gpu, race, ubatch, least):
+def test_all_of_wikitext(runner, gpu, race, ubatch, least):
     race(
         f"SmolLM2 Q4_0, ubatch {ubatch}",
-        workspace.models.get(SMOLLM2, "Q4_0"),
+        runner.models.get(SMOLLM2, "Q4_0"),
         Settings(ubatch_size=ubatch),
         least,
     )
 
 
-def test_large_vocabulary(workspace, gpu, race):
-    race("vocabulary 150,000", workspace.models.get("generated://vocab150k", "F16"), Settings(chunks=592), 2)
+def test_large_vocabulary(runner, gpu, race):
+    race("vocabulary 150,000", runner.models.get("generated://vocab150k", "F16"), Settings(chunks=592), 2)
 
 
-def test_where_the_engine_is_the_limit(workspace, race):
-    if workspace.engines.tested.backend != "cpu":
+def test_where_the_engine_is_the_limit(runner, race):
+    if runner.engines.tested.backend != "cpu":
         pytest.skip("this target is for the CPU")
-    race("CPU, 16 chunks", workspace.models.get(SMOLLM2, "Q4_0"), Settings(chunks=16), 0.97)
+    race("CPU, 16 chunks", runner.models.get(SMOLLM2, "Q4_0"), Settings(chunks=16), 0.97)
 
 
-def test_peak_memory(workspace, target):
-    model = workspace.models.get("generated://vocab150k", "F16")
+def test_peak_memory(runner, target):
+    model = runner.models.get("generated://vocab150k", "F16")
     ours, peer = (
-        run(c, watch_memory=True).peak_bytes
-        for c in commands(workspace, model.path, "-c", 8192, "--chunks", 1)
+        run(c, watch_memory=True).peak_bytes for c in commands(runner, model.path, "-c", 8192, "--chunks", 1)
     )
     figures = f"pplreg {ours / 1e9:.2f} GB, llama-perplexity {peer / 1e9:.2f} GB"
     target(
@@ -76,11 +73,9 @@ def test_peak_memory(workspace, target):
     )
 
 
-def test_ten_times_the_chunks(workspace, target):
-    model = workspace.models.get("generated://tiny", "F16")
-    few, many = (
-        run(commands(workspace, model.path, "--chunks", n)[0], watch_memory=True) for n in (100, 1000)
-    )
+def test_ten_times_the_chunks(runner, target):
+    model = runner.models.get("generated://tiny", "F16")
+    few, many = (run(commands(runner, model.path, "--chunks", n)[0], watch_memory=True) for n in (100, 1000))
     growth, traces = many.peak_bytes - few.peak_bytes, 900 * 255 * TRACE_BYTES_PER_TOKEN
     target(
         f"ten times the chunks: {many.seconds / few.seconds:.1f} times the time, target 10",

@@ -1,12 +1,13 @@
 """Has some ops of a run computed again exactly, and tells which are wrong."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pplreg.checks.trial import Trial
 from pplreg.core.audit import LISTING, THOROUGH, Reading, Sample
-from pplreg.core.errors import PplregError
-from pplreg.core.findings import Audited, NotAudited
+from pplreg.core.findings import Audited, Finding, Interrupted, NotAudited, WrongOp
 from pplreg.core.runs import AuditRequest, Role, RunFailure, RunRequest, Tokens
+from pplreg.engine.age import is_older
 from pplreg.inputs.identity import stored_tensors
 
 _SHORT, _TILE = 64, 16  # tokens
@@ -59,26 +60,36 @@ def _laid_out_otherwise(trial: Trial, request: RunRequest, suspects: list[Readin
     return foreign
 
 
-def audit(trial: Trial, request: RunRequest, sample: Sample) -> Audited | NotAudited:
+def audit(trial: Trial, request: RunRequest, sample: Sample) -> list[Finding]:
+    """The audit itself, and then each kind of op that is beyond its limits."""
     if request.job.settings.split_mode == "tensor":
-        return NotAudited("under a split by tensor, no device holds a whole operand", by_design=True)
-    try:
-        found = trial.executor.audit(asked := _request(request, sample))
-    except PplregError as error:
-        return NotAudited(str(error))
+        return [NotAudited()]
+    found = trial.executor.audit(asked := _request(request, sample))
     if isinstance(found, RunFailure):
-        return NotAudited(
-            found.cause if found.kind in ("error", "unsupported") else f"the engine {found.cause}"
-        )
+        return [Interrupted(found, check="ops")]
     slack = trial.prepared.case.tolerance.ops or 1
     suspects = [reading for reading in found.readings if reading.deviation.excess > slack]
     foreign = _laid_out_otherwise(trial, asked.run, suspects)
-    unjudged = {node.op for reading in suspects for node in reading.nodes if node.layout in foreign}
-    wrong = [reading for reading in suspects if not any(node.layout in foreign for node in reading.nodes)]
-    return Audited(found, wrong, sorted({*found.unjudged, *unjudged}))
+    groups: dict[tuple[str, bool], list[Reading]] = {}
+    for each in suspects:
+        groups.setdefault((each.group, any(node.layout in foreign for node in each.nodes)), []).append(each)
+    older = bool(foreign) and is_older(
+        trial.executor.engines(request.role), trial.executor.engines(Role.BUNDLED).info
+    )
+    wrong = [WrongOp(readings, sample, odd, odd and older) for (_, odd), readings in groups.items()]
+    if older and not (trial.against or trial.calibrate or request.role is Role.AGAINST):
+        # The references follow a later layout, and there is no other engine to ask.
+        doubted = {node.op for each in suspects for node in each.nodes if node.layout in foreign}
+        return [Audited(found, sorted({*found.unjudged, *doubted})), *(w for w in wrong if not w.foreign)]
+    return [Audited(found, found.unjudged), *wrong]
+
+
+def sound(findings: Sequence[Finding]) -> Audited | None:
+    """The audit, if it found nothing."""
+    return findings[0] if len(findings) == 1 and isinstance(findings[0], Audited) else None
 
 
 def vouches(trial: Trial, request: RunRequest) -> bool:
     """Whether every op of the run is sound, so that its noise is the model's own."""
-    found = audit(trial, request, THOROUGH)
-    return isinstance(found, Audited) and not found.wrong and not found.unjudged
+    found = sound(audit(trial, request, THOROUGH))
+    return found is not None and not found.unjudged

@@ -7,15 +7,12 @@ from functools import partial
 import numpy as np
 
 from pplreg.checks import float32, ops
-from pplreg.checks.calibration import calibrate, sound_floor
-from pplreg.checks.lookup import unusable_against
-from pplreg.checks.rerun import rerun
+from pplreg.checks.auditing import sound
 from pplreg.checks.trial import Trial
 from pplreg.checks.widening import compare_widening
 from pplreg.core.baseline import Baseline
 from pplreg.core.errors import PplregError
-from pplreg.core.findings import Audited, BaselineCompared, Compared, Finding, Kind
-from pplreg.core.records import NoiseFloor
+from pplreg.core.findings import Audited, BaselineCompared, Compared, Finding
 from pplreg.core.result import WorstToken
 from pplreg.judge.compare import OTHER_MACHINE, compare
 
@@ -46,19 +43,6 @@ def _worst_tokens(trial: Trial, baseline: Baseline, compared: Compared) -> list[
     ]
 
 
-def _floor_of_against(trial: Trial, against: Trial) -> NoiseFloor | Finding:
-    # A race on that side would pass for a noise floor, and hide the faults of this one.
-    finding = rerun(against, trial.run.trace)
-    if finding.kind is Kind.NOTHING_WRONG and (floor := sound_floor(finding := calibrate(against))):
-        return floor
-    return unusable_against(against.prepared.engine.build.name, finding)
-
-
-def _sound_ops(trial: Trial) -> Audited | None:
-    found = ops.beside_baseline(trial)
-    return found if isinstance(found, Audited) and found.kind is Kind.NOTHING_WRONG else None
-
-
 def _gain_in_accuracy(trial: Trial, baseline: Baseline, compared: Compared, audit: Audited) -> Finding | None:
     """Nearer to exact than the --against engine, in its ops and in its logits."""
     control = float32.before_and_after(trial, baseline.trace) if audit.more_exact else None
@@ -73,16 +57,12 @@ def _compare(trial: Trial, baseline: Baseline) -> list[Finding]:
     trace, cross_platform = trial.run.trace, trial.lookup.cross_platform
     same_bits, floor = trace.digests == baseline.trace.digests, baseline.floor
     if floor is None:
-        assert trial.against is not None
-        if same_bits:
-            return [BaselineCompared(None)]
-        if isinstance(found := _floor_of_against(trial, trial.against), Finding):
-            return [found]
-        floor = found
+        assert same_bits
+        return [BaselineCompared(None)]
     compared, findings = None, list[Finding]()
     if not cross_platform:
         compared = compare(baseline.trace, trace, floor, trial.limits())
-    audit = _sound_ops(trial) if compared and compared.failed else None
+    audit = sound(ops.beside_baseline(trial)) if compared and compared.failed else None
     if compared and audit and (gain := _gain_in_accuracy(trial, baseline, compared, audit)):
         return [gain]
     if cross_platform or (audit and audit.new_methods):  # this side may simply be the noisier

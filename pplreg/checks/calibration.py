@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pplreg.checks.auditing import vouches
 from pplreg.checks.trial import Trial
-from pplreg.core.findings import Calibrated, Finding, Interrupted, Kind
+from pplreg.core.findings import Calibrated, Finding, Interrupted, Kind, NotApplicable
 from pplreg.core.records import NoiseFloor
 from pplreg.core.runs import RunFailure, RunRequest
 from pplreg.core.trace import Trace
@@ -20,7 +20,7 @@ def calibrate(trial: Trial, request: RunRequest | None = None) -> Calibrated | I
     traces: list[Trace] = []
     for each in (request, *nudged):
         if isinstance(run := trial.executor.run(each), RunFailure):
-            return Interrupted(run)
+            return Interrupted(run, check="floor")
         traces.append(run.trace)
     platform = trial.prepared.engine.platform_of(request.job.backend)
     ceiling, known = floors.ceiling(platform, types, settings, model.heavy_tails)
@@ -38,4 +38,5 @@ def sound_floor(finding: Finding) -> NoiseFloor | None:
 
 
 def check(trial: Trial) -> list[Finding]:
-    return [calibrate(trial)]
+    failed_before = any(each.check == "floor" and each.signature for each in trial.lookup.outcomes)
+    return [calibrate(trial) if trial.calibrate or failed_before else NotApplicable()]

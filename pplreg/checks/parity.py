@@ -18,25 +18,25 @@ from pplreg.core.findings import (
     Nonfinite,
     NotApplicable,
     TwinCompared,
-    TwinLeftOut,
+    WrongOp,
 )
 from pplreg.core.records import Tolerance
-from pplreg.core.runs import Run, RunFailure, RunRequest
+from pplreg.core.runs import Run, RunFailure
 from pplreg.core.trace import Trace
 from pplreg.judge import floor as floors
 from pplreg.judge.compare import OTHER_KERNELS, compare, scatter_between
 
 
-def twin_on_against(trial: Trial, kind: TwinKind) -> tuple[RunRequest, Trace] | None:
+def _twin_on_against(trial: Trial, kind: TwinKind) -> Trace | None:
     """None unless the --against engine ran both the case and that twin."""
     if not (trial.against and trial.lookup.baseline and (found := twin_of(trial.against, kind))):
         return None
     run = trial.executor.run(found[1])
-    return (found[1], run.trace) if isinstance(run, Run) and not run.trace.first_nonfinite() else None
+    return run.trace if isinstance(run, Run) and not run.trace.first_nonfinite() else None
 
 
 def _untouched(trial: Trial, kind: TwinKind, trace: Trace) -> bool:
-    """Both sides have the --against engine's bits, so only a gross, older fault is worth a calibration."""
+    """Both sides have the --against engine's bits, so only a gross fault is worth a calibration."""
     prepared, baseline, own = trial.prepared, trial.lookup.baseline, trial.run.trace
     if not (trial.against and baseline and baseline.trace.digests == own.digests) or trial.calibrate:
         return False
@@ -44,8 +44,8 @@ def _untouched(trial: Trial, kind: TwinKind, trace: Trace) -> bool:
     usual = floors.usual(
         prepared.engine.platform, model.facts.tensor_types, prepared.case.settings, model.heavy_tails
     )
-    theirs = twin_on_against(trial, kind) if scatter_between(own, trace) <= usual else None
-    return theirs is not None and theirs[1].digests == trace.digests
+    theirs = _twin_on_against(trial, kind) if scatter_between(own, trace) <= usual else None
+    return theirs is not None and theirs.digests == trace.digests
 
 
 def check_twin(trial: Trial, kind: TwinKind) -> list[Finding]:
@@ -54,9 +54,7 @@ def check_twin(trial: Trial, kind: TwinKind) -> list[Finding]:
     twin, request = found
     run, own = trial.executor.run(request), trial.run.trace
     if isinstance(run, RunFailure):
-        return [
-            TwinLeftOut(run.cause, twin=twin) if run.kind == "unsupported" else Interrupted(run, twin=twin)
-        ]
+        return [Interrupted(run, twin=twin)]
     if run.trace.first_nonfinite():
         return [Nonfinite("twin", twin=twin)]
     if run.trace.digests == own.digests or _untouched(trial, kind, run.trace):
@@ -72,14 +70,20 @@ def check_twin(trial: Trial, kind: TwinKind) -> list[Finding]:
     )
     if compared is None:
         return findings
-    diagnose = compared.failed and trial.diagnose
-    control = float32.case_and_twin(trial, run.trace, compared.floor, limits) if diagnose else None
-    if diagnose and (audited := audit(trial, request, QUICK)).kind is Kind.WRONG_OP:
-        findings.append(replace(audited, twin=twin))
-    return [TwinCompared(run.trace, compared, control, twin=twin), *findings]
+    if not (compared.failed and trial.diagnose):
+        return [TwinCompared(run.trace, compared, twin=twin), *findings]
+    control, audited = (
+        float32.case_and_twin(trial, run.trace, compared.floor, limits),
+        audit(trial, request, QUICK),
+    )
+    wrong = [each for each in audited if isinstance(each, WrongOp)]
+    deaths = [replace(each, twin=twin) for each in audited if each.kind in (Kind.CRASH, Kind.HANG)]
+    return [TwinCompared(run.trace, compared, control, wrong, twin=twin), *findings, *deaths]
 
 
 def check(trial: Trial) -> list[Finding]:
+    if trial.is_settled:
+        return [NotApplicable()]
     kinds = get_args(TwinKind) if trial.lookup.twins_must_do else trial.prepared.case.parity
     findings = [finding for kind in dict.fromkeys(kinds) for finding in check_twin(trial, kind)]
     return findings or [NotApplicable()]

@@ -1,15 +1,16 @@
 """The checks that a case gets, in the order that they run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
-from pplreg.checks import baseline, calibration, offload, older, ops, parity, rerun, scoring, variables
+from pplreg.checks import baseline, calibration, offload, ops, parity, reference, rerun, scoring, variables
 from pplreg.checks.trial import Trial
 from pplreg.core.errors import PplregError
-from pplreg.core.findings import Finding, Findings, Interrupted, Kind
+from pplreg.core.findings import Finding, Findings, Interrupted, Kind, each_finding
 from pplreg.engine.supervisor import failure_of
+from pplreg.judge.decide import outcomes_of
 
-Check = Callable[[Trial], list[Finding]]
-CHECKS: Mapping[str, Check] = {
+Step = Callable[[Trial], list[Finding]]
+CHECKS: Mapping[str, Step] = {
     "scoring": scoring.check,
     "offload": offload.check,
     "variables": variables.check,
@@ -23,16 +24,18 @@ CHECKS: Mapping[str, Check] = {
 _FINAL = (Kind.CRASH, Kind.HANG, Kind.NONFINITE, Kind.VARIANCE)
 
 
-def examine(trial: Trial, checks: Mapping[str, Check] = CHECKS) -> Findings:
-    findings: dict[str, list[Finding]] = {
-        name: [] for name in checks if name != "calibration" or trial.calibrate
-    }
-    for name in findings:
+def examine(trial: Trial, checks: Mapping[str, Step] = CHECKS, spared: Collection[str] = ()) -> Findings:
+    """The `spared` checks run only if the others find something, or have no sound baseline to go by."""
+    if spared:
+        first = examine(trial, {name: check for name, check in checks.items() if name not in spared})
+        if all(each.state == "sound" for each in outcomes_of(each_finding(first))) and trial.sound_baseline:
+            return first
+    findings: dict[str, list[Finding]] = {}
+    for name, check in checks.items():
         try:
-            findings[name] = checks[name](trial)
+            findings[name] = check(trial)
         except (PplregError, OSError) as error:
             findings[name] = [Interrupted(failure_of(error))]
-        kinds = {finding.kind for finding in findings[name]}
-        if kinds.intersection(_FINAL) or (name == "scoring" and Kind.ERROR in kinds):
+        if not trial.is_finite or any(finding.kind in _FINAL for finding in findings[name]):
             break
-    return older.mark(trial, trial.against, findings) if trial.against else findings
+    return reference.hold(trial, findings)

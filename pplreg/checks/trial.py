@@ -1,28 +1,30 @@
 """What the checks of one case share: its run, its baseline, and the way to ask for more runs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 
-from pplreg.checks.prepared import PreparedCase
 from pplreg.core.baseline import Baseline
-from pplreg.core.errors import PplregError
-from pplreg.core.findings import TWINS_MUST_DO, Finding, NoBaseline
+from pplreg.core.errors import Lack, PplregError
+from pplreg.core.findings import TWINS_MUST_DO, Finding, NoBaseline, NotApplicable
+from pplreg.core.outcomes import Outcome
 from pplreg.core.records import NoiseFloor, Tolerance
 from pplreg.core.runs import Role, Run, RunFailure, RunRequest
 from pplreg.engine.executor import Executor
 from pplreg.inputs.models import ModelStore
 from pplreg.judge.compare import Limits
+from pplreg.runner.prepared import PreparedCase
 
 
 @dataclass(frozen=True)
 class Lookup:
-    """The baseline, or a finding that says why there is none."""
+    """The reference's outcomes and its baseline, or a finding that says why there is none."""
 
     baseline: Baseline | None = None
     cross_platform: bool = False
     findings: Sequence[Finding] = ()
     cpu_floor: NoiseFloor | None = None  # beside a GPU's baseline, that of the same case on a CPU
+    outcomes: Sequence[Outcome] = ()
+    may_lack: Callable[[], Collection[Lack]] = tuple  # what this engine may lack, though the reference has it
 
     @property
     def absence(self) -> NoBaseline | None:
@@ -35,7 +37,7 @@ class Lookup:
 
 def census_pass(request: RunRequest, run: Run) -> RunRequest:
     """In another process, so that it can also serve as the rerun."""
-    return replace(request, batches=request.batches[:1], census=True, avoid_process=run.process)
+    return replace(request, batches=request.batches[:1], census=True, brief=True, avoid_process=run.process)
 
 
 @dataclass(frozen=True)
@@ -44,15 +46,26 @@ class Trial:
     executor: Executor
     models: ModelStore
     suite_size: int
-    find_baseline: Callable[["Trial"], Lookup] = lambda _: Lookup()
+    find_baseline: Callable[["Trial"], Lookup] = lambda _: Lookup(findings=[NotApplicable()])
     against: "Trial | None" = None  # the same case on the --against engine
     calibrate: bool = False  # measure the floor, whether or not the verdict needs it
     diagnose: bool = False  # consult the float32 control about failures
     cpu_twin: bool = True
+    strict: bool = False
+    # Python 3.11's cached_property has one lock for all instances, so the cases would wait for each other.
+    _attempts: list[Run | RunFailure] = field(default_factory=list, init=False)
+    _lookups: list[Lookup] = field(default_factory=list, init=False)
 
-    @cached_property
-    def outcome(self) -> Run | RunFailure:
+    @property
+    def attempt(self) -> Run | RunFailure:
         """The case's own run, with its census of ops."""
+        if not self._attempts:
+            self._attempts.append(self._attempt())
+        return self._attempts[0]
+
+    def _attempt(self) -> Run | RunFailure:
+        if self.prepared.refusal:
+            return self.prepared.refusal
         request = self.prepared.request()
         run = self.executor.run(request)
         if isinstance(run, RunFailure) or request.census:
@@ -62,20 +75,41 @@ class Trial:
         if isinstance(census, RunFailure):
             return census
         if request.job.backend not in census.info.ops:
-            return RunFailure(
-                "error", f"no op of this case ran on {request.job.backend}. Offload more layers."
-            )
+            cause = f"no op of this case ran on {request.job.backend}"
+            if request.job.settings.gpu_layers == 0:  # the scheduler then chooses, and may choose none
+                return RunFailure("unsupported", cause, lack="setting", advice="Offload more layers.")
+            return RunFailure("error", f"{cause}. Offload more layers.")
         return replace(run, info=replace(run.info, ops=census.info.ops))
 
     @property
     def run(self) -> Run:
         """For the checks that follow a finished run."""
-        assert isinstance(self.outcome, Run)
-        return self.outcome
+        assert isinstance(self.attempt, Run)
+        return self.attempt
 
-    @cached_property
+    @property
+    def is_finite(self) -> bool:
+        """Whether it ran to its end, with logits that can be compared."""
+        return isinstance(self.attempt, Run) and not self.attempt.trace.first_nonfinite()
+
+    @property
     def lookup(self) -> Lookup:
-        return self.find_baseline(self)
+        if not self._lookups:
+            self._lookups.append(self.find_baseline(self))
+        return self._lookups[0]
+
+    @property
+    def sound_baseline(self) -> Baseline | None:
+        """One of this platform, whose reference failed no check."""
+        lookup = self.lookup
+        is_sound = not (self.calibrate or lookup.cross_platform or any(x.signature for x in lookup.outcomes))
+        return lookup.baseline if is_sound else None
+
+    @property
+    def is_settled(self) -> bool:
+        """It has repeated the bits of a sound reference, and the suite asks no more of it then."""
+        baseline = None if self.prepared.case.recheck_unchanged else self.sound_baseline
+        return baseline is not None and baseline.trace.digests == self.run.trace.digests
 
     def is_bundled(self, role: Role) -> bool:
         try:

@@ -2,25 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 
 from pplreg.checks.trial import Trial
+from pplreg.core.backends import backend_named
 from pplreg.core.case import TwinKind
 from pplreg.core.findings import Twin
 from pplreg.core.runs import RunRequest
 
 Way = tuple[str, str, RunRequest] | None  # what to call the case, what to call the twin, and its run
 
-_FUSION_SWITCHES = {
-    "cpu": "GGML_CPU_DISABLE_FUSION",
-    "cuda": "GGML_CUDA_DISABLE_FUSION",
-    "rocm": "GGML_CUDA_DISABLE_FUSION",
-    "metal": "GGML_METAL_FUSION_DISABLE",
-    "vulkan": "GGML_VK_DISABLE_FUSION",
-    "opencl": "GGML_OPENCL_DISABLE_FUSION",
-}
-_GRAPH_SWITCHES = {"cuda": "GGML_CUDA_DISABLE_GRAPHS", "rocm": "GGML_CUDA_DISABLE_GRAPHS"}
-_MANY_THREADS = 5  # on every machine, and few shapes divide by it
+_MANY_THREADS = 5  # the same on every machine, and a count that divides few shapes evenly
 _MOST_WORK_FOR_ONE_THREAD = 1e11  # about seven seconds
 
 
@@ -81,19 +72,23 @@ def _repack(trial: Trial) -> Way:
     return "repacking on", "repacking off", request
 
 
-def _switched_off(what: str, switches: Mapping[str, str], trial: Trial) -> Way:
+def _switched_off(what: str, name: str | None, trial: Trial) -> Way:
     engine, request = trial.prepared.engine, trial.prepared.request()
-    name = switches.get(engine.backend)
     if not name or name in trial.run.info.env or not engine.contents.holds(name):
         return None
     job = replace(request.job, env=tuple(sorted((*request.job.env, (name, "1")))))
     return f"{what} on", f"{what} off ({name}=1)", replace(request, job=job)
 
 
+def _fusion(trial: Trial) -> Way:
+    return _switched_off("fusion", backend_named(trial.prepared.engine.backend).fusion_switch, trial)
+
+
 def _graphs(trial: Trial) -> Way:
     settings = trial.prepared.case.settings
     repeats = settings.ctx_size - settings.first_scored > 2 * settings.scored_at_once  # or none is replayed
-    return _switched_off("CUDA graphs", _GRAPH_SWITCHES, trial) if repeats and not settings.ramp else None
+    switch = backend_named(trial.prepared.engine.backend).graphs_switch
+    return _switched_off("CUDA graphs", switch, trial) if repeats and not settings.ramp else None
 
 
 def _threads(trial: Trial) -> Way:
@@ -112,7 +107,7 @@ _WAYS: Mapping[TwinKind, Callable[[Trial], Way]] = {
     "plain": _plain,
     "alone": _alone,
     "repack": _repack,
-    "fusion": partial(_switched_off, "fusion", _FUSION_SWITCHES),
+    "fusion": _fusion,
     "graphs": _graphs,
     "threads": _threads,
 }

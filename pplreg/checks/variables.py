@@ -1,16 +1,16 @@
 """The engine's variables are those of the baseline. One that turns a kernel off also hides its faults."""
 
 from pplreg.checks.trial import Trial
+from pplreg.core.backends import HIDE_GPUS, backend_named
 from pplreg.core.case import Case
 from pplreg.core.findings import Finding, NotApplicable, Variables
 from pplreg.core.runs import RunInfo
-from pplreg.engine.engine import EMULATED_DEVICES
-from pplreg.engine.worker import HIDE_GPUS
 
 
 def _users_own(run: RunInfo, case: Case) -> dict[str, str]:
     """Without those by which pplreg itself hides the GPUs, or emulates a second one."""
-    ours = HIDE_GPUS if run.backend == "cpu" else (EMULATED_DEVICES,) if case.requires == "multi-gpu" else ()
+    emulating = [backend_named(run.backend).emulated_by] if case.requires == "multi-gpu" else []
+    ours = HIDE_GPUS if run.backend == "cpu" else emulating
     return {name: value for name, value in run.env.items() if name not in ours}
 
 

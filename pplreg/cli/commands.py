@@ -3,18 +3,19 @@
 import math
 import sys
 from argparse import Namespace
+from contextlib import ExitStack
 from pathlib import Path
 
-from pplreg.cli import outputs, streams
+from pplreg.cli import interrupts, outputs, streams
 from pplreg.cli.parser import SETTING_FLAGS
-from pplreg.commands.options import Options, flag_words
-from pplreg.commands.workspace import Workspace
 from pplreg.core.errors import PplregError, UsageError
-from pplreg.core.result import Result
+from pplreg.core.result import Result, Stopped, exit_code
 from pplreg.core.trace import Trace
 from pplreg.inputs.suite import Suite, load_suite, single_case
 from pplreg.report import annotations, listing, saving, terminal
 from pplreg.report.progress import TerminalProgress
+from pplreg.runner.options import Options, flag_words
+from pplreg.runner.runner import Runner
 from pplreg.store.results import load_result
 
 
@@ -59,55 +60,55 @@ def _options(arguments: Namespace, suite_words: list[str]) -> Options:
     return Options.of(**given | {"suite_arguments": suite_words})
 
 
-def _score(workspace: Workspace, suite: Suite) -> Result:
+def _score(runner: Runner, suite: Suite) -> Result:
     from pplreg.commands.score import score
 
     means: list[float] = []
 
     def show(batch: Trace) -> None:
         means.extend(batch.nll.mean(axis=1).tolist())
-        workspace.progress.tick(f"[{len(means)}]{math.exp(min(sum(means) / len(means), 700)):.4f}")
+        runner.progress.tick(f"[{len(means)}]{math.exp(min(sum(means) / len(means), 700)):.4f}")
 
-    return score(workspace, suite, show)
+    return score(runner, suite, show)
 
 
-def _measure(arguments: Namespace, workspace: Workspace, suite: Suite | None) -> Result:
+def _measure(arguments: Namespace, runner: Runner, suite: Suite | None) -> Result:
     """Each workflow is imported only when it is asked for."""
     if arguments.command == "speed":
         from pplreg.commands.speed import speed
 
-        return speed(workspace, suite, arguments.duration, arguments.max_slowdown)
+        return speed(runner, suite, arguments.duration, arguments.max_slowdown)
     if suite is None:
         from pplreg.commands.explore import explore
 
-        return explore(workspace, arguments.duration, arguments.seed, arguments.output)
+        return explore(runner, arguments.duration, arguments.seed, arguments.output)
     match arguments.command:
         case "score":
-            return _score(workspace, suite)
+            return _score(runner, suite)
         case "check":
             from pplreg.commands.check import check
 
-            return check(workspace, suite)
+            return check(runner, suite)
         case "refresh":
             from pplreg.commands.refresh import refresh
 
-            return refresh(workspace, suite)
+            return refresh(runner, suite)
         case "variance":
             from pplreg.commands.variance import Hunt, variance
 
             return variance(
-                workspace,
+                runner,
                 suite,
                 Hunt(arguments.runs, arguments.duration, arguments.load, arguments.vary_threads),
             )
         case "locate":
             from pplreg.commands.locate import locate
 
-            return locate(workspace, suite, arguments.budget)
+            return locate(runner, suite, arguments.budget)
         case _:
             from pplreg.commands.ladder import ladder
 
-            return ladder(workspace, suite, None if arguments.types is None else arguments.types.split(","))
+            return ladder(runner, suite, None if arguments.types is None else arguments.types.split(","))
 
 
 def _from_saved(arguments: Namespace) -> Result:
@@ -121,6 +122,7 @@ def _from_saved(arguments: Namespace) -> Result:
         (
             arguments.suite,
             arguments.select,
+            arguments.skip,
             arguments.shard,
             arguments.model,
             arguments.model_flag,
@@ -130,55 +132,67 @@ def _from_saved(arguments: Namespace) -> Result:
         raise UsageError("--from accepts a whole saved run. Drop the options that choose cases or an engine.")
     if len({result.platform for result in results}) > 1:
         raise UsageError("these results are from several platforms. Accept one platform at a time.")
-    return accept(merge(results), Options.of(baselines=arguments.baselines).baselines)
+    return accept(
+        merge(results), Options.of(baselines=arguments.baselines, accept_failures=arguments.accept_failures)
+    )
 
 
 def _doctor(arguments: Namespace) -> int:
     from pplreg.commands.doctor import doctor
 
-    with TerminalProgress() as progress, Workspace(_options(arguments, []), progress) as workspace:
-        lines = doctor(workspace)
+    with TerminalProgress() as progress, Runner(_options(arguments, []), progress) as runner:
+        lines = doctor(runner)
     console = terminal.make_console()
     for line in lines:
         text = f"{line.topic:14}{'REFUSED: ' if line.problem else ''}{line.text}"
         for part in text.split("\n"):
             terminal.line(console, part, "red" if line.problem else None)
-    return 125 if any(line.problem for line in lines) else 0
+    return exit_code(*(PplregError(line.text) for line in lines if line.problem))
 
 
-def _deliver(result: Result, arguments: Namespace, paths: dict[str, Path]) -> int:
+def _deliver(result: Result, arguments: Namespace, paths: dict[str, Path], *raised: BaseException) -> int:
     """A report that cannot be written spoils a pass, but never hides a failure."""
-    errors = [str(error) for error in saving.save(result, paths)]
+    errors: list[Exception] = [*saving.save(result, paths)]
     try:
         terminal.show(result, terminal.make_console(), arguments.verbose)
         streams.command_the_runner(annotations.render(result) if arguments.annotations else "")
     except OSError as error:
         streams.silence(sys.stdout)
-        if isinstance(error, BrokenPipeError) and not errors:
-            return result.exit_code or streams.BROKEN_PIPE
-        errors.append(f"cannot write to standard output: {error.strerror}")
-    for text in errors:
-        print(f"pplreg: error: {text}", file=sys.stderr)
-    return result.exit_code or (PplregError.exit_code if errors else 0)
+        closed = isinstance(error, BrokenPipeError)
+        errors.append(error if closed else PplregError(f"cannot write to standard output: {error.strerror}"))
+    for told in (each for each in errors if not isinstance(each, BrokenPipeError)):
+        print(f"pplreg: error: {told}", file=sys.stderr)
+    return exit_code(result, *errors, *raised)
 
 
 def run(arguments: Namespace) -> int:
     if arguments.command == "doctor":
         return _doctor(arguments)
+    if arguments.command == "cache":
+        from pplreg.commands.cache import cache
+
+        console = terminal.make_console()
+        for text in cache(arguments.prune, arguments.limit):
+            terminal.line(console, text)
+        return exit_code()
     if arguments.command == "list":
         listed = load_suite("default" if arguments.suite is None else arguments.suite)
-        listing.show(listed.select(arguments.select or (), arguments.shard), terminal.make_console())
-        return 0
+        listing.show(_options(arguments, []).cases(listed), terminal.make_console())
+        return exit_code()
     if arguments.command == "init":
         from pplreg.commands.init import init
 
         print(init(arguments.models, arguments.quantize, arguments.output))
-        return 0
+        return exit_code()
     paths = outputs.report_paths(arguments)
     if getattr(arguments, "results", None):
-        result = _from_saved(arguments)
-    else:
-        suite, words = _suite(arguments)
-        with TerminalProgress() as progress, Workspace(_options(arguments, words), progress) as workspace:
-            result = _measure(arguments, workspace, suite)
-    return _deliver(result, arguments, paths)
+        return _deliver(_from_saved(arguments), arguments, paths)
+    suite, words = _suite(arguments)
+    with ExitStack() as afterwards:
+        with TerminalProgress() as progress, Runner(_options(arguments, words), progress) as runner:
+            try:
+                result, raised = _measure(arguments, runner, suite), []
+            except Stopped as stopped:
+                afterwards.enter_context(interrupts.deadline_postponed())
+                result, raised = stopped.result, [stopped]
+        return _deliver(result, arguments, paths, *raised)

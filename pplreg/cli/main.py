@@ -1,37 +1,29 @@
 """The entry point: parse, run, and turn whatever happens into an exit code."""
 
-import os
-import signal
 import sys
-import threading
 from collections.abc import Sequence
-from contextlib import suppress
 
-from pplreg.cli import outputs, streams
+from pplreg.cli import interrupts, outputs, streams
 from pplreg.cli.parser import make_parser
 from pplreg.core.errors import PplregError
 
-_INTERRUPTED = 130
-_UNWIND_SECONDS = 1.5
 
+def _fail(error: BaseException) -> int:
+    from pplreg.core.result import exit_code
 
-def _fail(message: str, code: int) -> int:
-    print(f"pplreg: {message}", file=sys.stderr)
-    return code
-
-
-def _interrupt(*_: object) -> None:
-    """Unwind, but do not wait for a library's download threads. Every write is atomic, so leaving is safe."""
-
-    def leave() -> None:
-        with suppress(OSError):
-            os.write(2, b"\x1b[?25h" if os.isatty(2) else b"")  # the status line hid the cursor
-        os._exit(_INTERRUPTED)
-
-    deadline = threading.Timer(_UNWIND_SECONDS, leave)
-    deadline.daemon = True
-    deadline.start()
-    raise KeyboardInterrupt
+    match error:
+        case BrokenPipeError():
+            streams.silence(sys.stdout)
+        case KeyboardInterrupt():
+            print("pplreg: interrupted", file=sys.stderr)
+        case PplregError():
+            print(f"pplreg: error: {error}", file=sys.stderr)
+        case OSError():
+            print(f"pplreg: error: {error}. Check that path's permissions and free space.", file=sys.stderr)
+        case _:  # Python's own exit code is 1, which `git bisect run` would read as a bad commit
+            sys.excepthook(*sys.exc_info())
+            print("pplreg: this is a bug in pplreg; please report it with the lines above", file=sys.stderr)
+    return exit_code(error)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -54,23 +46,10 @@ def _main(words: Sequence[str]) -> int:
     if parsed.command is None:
         parser.print_help(sys.stderr)
         return 2
-    for number in (signal.SIGINT, signal.SIGTERM):
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, _interrupt)
+    interrupts.catch()
     try:
         from pplreg.cli.commands import run
 
         return run(parsed)
-    except PplregError as error:
-        return _fail(f"error: {error}", error.exit_code)
-    except KeyboardInterrupt:
-        return _fail("interrupted", _INTERRUPTED)
-    except BrokenPipeError:
-        streams.silence(sys.stdout)
-        return streams.BROKEN_PIPE
-    except OSError as error:
-        return _fail(f"error: {error}. Check that path's permissions and free space.", PplregError.exit_code)
-    except Exception:
-        # Python's own exit code is 1, which `git bisect run` would read as a bad commit.
-        sys.excepthook(*sys.exc_info())
-        return _fail("this is a bug in pplreg; please report it with the lines above", PplregError.exit_code)
+    except (Exception, KeyboardInterrupt) as error:
+        return _fail(error)

@@ -1,12 +1,13 @@
 """The report files that a command line names. An earlier run's must never be taken for this one's."""
 
 import argparse
+import io
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
-from pplreg.cli.parser import REPORTS
+from pplreg.cli.parser import REPORTS, make_parser
 from pplreg.core.errors import UsageError
 
 
@@ -38,13 +39,23 @@ def _is_stream(path: Path) -> bool:
     return str(path).startswith(("/dev/std", "/dev/fd/", "/proc/")) or (path.exists() and not path.is_file())
 
 
+def _shows_help(words: Sequence[str]) -> bool:
+    """Beside an unknown flag, or as a value, --help does not."""
+    try:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            make_parser().parse_args(words)
+    except SystemExit as stop:
+        return not stop.code
+    return False
+
+
 def _named_reports(words: Sequence[str]) -> set[Path]:
     """Read leniently, since the command line may be a wrong one."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for kind in REPORTS:
         parser.add_argument(_flag(kind), dest="paths", action="append", nargs="?", default=[])
     found, others = parser.parse_known_args(words)
-    if {"-h", "--help"} & set(others):
+    if {"-h", "--help"} & set(others) and _shows_help(words):
         return set()
     inputs = {_real(part) for word in others for part in (word, word.partition("=")[2]) if part}
     return {_real(name) for name in found.paths if name and not _is_stream(Path(name))} - inputs

@@ -2,6 +2,9 @@
 
 import argparse
 import re
+import sys
+from collections.abc import Iterable
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +78,23 @@ SETTING_FLAGS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
 }
 
 
+class _WholeFlags(argparse.ArgumentParser):
+    """Left alone, argparse reads -hf as -h and -f, and -d as -dev, whatever `allow_abbrev` says."""
+
+    def _is_own(self, word: str) -> bool:
+        return word != "--" and (word.startswith("-") or not self._subparsers)
+
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        words = list(sys.argv[1:] if args is None else args)
+        for word in takewhile(self._is_own, words):
+            flag, equals, _ = ("-j=" if re.fullmatch(r"-j\d+", word) else word).partition("=")
+            action = self._option_string_actions.get(flag)
+            is_value = not word.startswith("-") or re.fullmatch(r"-(\d*\.?\d+)?", word)
+            if not is_value and (not action or (equals and action.nargs == 0)):
+                self.error(f"unrecognized arguments: {word}. `{self.prog} --help` lists the flags.")
+        return super().parse_known_args(words, namespace)
+
+
 def _shard(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"(\d+)/(\d+)", text)
     if not found or not 1 <= int(found[1]) <= int(found[2]):
@@ -114,6 +134,9 @@ def _suite(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="PATTERN",
         help="a case's id, a glob, or part of an id; may be repeated",
+    )
+    group.add_argument(
+        "--skip", action="append", metavar="PATTERN", help="leave these cases out; may be repeated"
     )
     group.add_argument("--shard", type=_shard, metavar="I/N", help="run the Ith of N parts")
 
@@ -159,6 +182,12 @@ def _against(parser: argparse.ArgumentParser) -> None:
         metavar="DIR|REF",
         help="a second engine, `bundled`, or a git ref of the engine's checkout, in place of baselines",
     )
+    parser.add_argument(
+        "--no-merge-base",
+        dest="merge_base",
+        action="store_false",
+        help="take that ref itself, and not its merge base with HEAD",
+    )
 
 
 def _jobs(parser: argparse.ArgumentParser) -> None:
@@ -178,14 +207,14 @@ def _reports(parser: argparse.ArgumentParser) -> None:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _WholeFlags(
         prog="pplreg",
         description="A perplexity regression gate for llama.cpp kernels.",
         epilog="exit codes: 0 passed, 1 failed, 2 wrong command line or suite, 125 could not measure",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="store_true", help="print pplreg's version")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", prog="pplreg")
 
     def command(name: str, summary: str, *groups: Any) -> argparse.ArgumentParser:
         usage = (
@@ -204,6 +233,14 @@ def make_parser() -> argparse.ArgumentParser:
         _baselines,
         _against,
         _jobs,
+    )
+    check.add_argument(
+        "--quick",
+        action="store_true",
+        help="judge only the fewest cases that run the change; a partial verdict",
+    )
+    check.add_argument(
+        "--op", action="append", metavar="NAME", help="only the cases that run this op; may be repeated"
     )
     check.add_argument("--exact", action="store_true", help="demand the same bits, as for a refactoring")
     check.add_argument("--fail-fast", action="store_true", help="stop at the first failing case")
@@ -225,6 +262,9 @@ def make_parser() -> argparse.ArgumentParser:
         help="accept a saved result, or all its shards, in place of running",
     )
 
+    refresh.add_argument(
+        "--accept-failures", action="store_true", help="record failing cases too, as inherited from now on"
+    )
     command("score", "one perplexity, with llama-perplexity's flags and numbers", _model, _engine, _reports)
 
     variance = command("variance", "hunt rare nondeterminism and hangs", *running)
@@ -292,6 +332,12 @@ def make_parser() -> argparse.ArgumentParser:
     )
 
     command("list", "the cases of a suite, and what each is there for", _suite)
+
+    cache = command("cache", "the cache's size by kind, and its clean-up")
+    cache.add_argument(
+        "--prune", action="store_true", help="delete leftovers, and the least recently used beyond the limit"
+    )
+    cache.add_argument("--limit", metavar="GB", help="for this once (PPLREG_CACHE_LIMIT, else 20)")
 
     init = command("init", "start a suite for your own models")
     init.add_argument("models", nargs="+", metavar="MODEL")

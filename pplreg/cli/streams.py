@@ -3,13 +3,11 @@
 import io
 import os
 import re
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import TextIO
 
-BROKEN_PIPE = 128 + signal.SIGPIPE
 # The first character of what GitHub, Azure or TeamCity would take for a command in a log.
 _COMMAND = re.compile(r"(?m)^[^\S\n]*:(?=:)|#(?=#\w*\[)")
 

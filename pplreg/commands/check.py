@@ -3,65 +3,74 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from pplreg.commands import coverage
+from pplreg.checks import locating
+from pplreg.commands import by_op, coverage
 from pplreg.commands.each_case import each_case
 from pplreg.commands.gate import Gate
-from pplreg.commands.locate.probe import Budget
-from pplreg.commands.locate.search import Search
-from pplreg.commands.workspace import Workspace
 from pplreg.core.case import Case
-from pplreg.core.changes import Changes
 from pplreg.core.errors import PplregError
-from pplreg.core.result import CaseResult, Result
+from pplreg.core.findings import each_finding
+from pplreg.core.result import FAIL, CaseResult, Result, Stopped, Verdict
 from pplreg.inputs.suite import Suite
 from pplreg.judge import culprits
 from pplreg.report.shared_paths import what_failures_share
+from pplreg.runner.runner import Runner
+from pplreg.search.probe import Budget
 from pplreg.store import failures
 
 _SEARCH_SECONDS = 15
 
 
-def _only_other_bits(case: CaseResult) -> bool:
-    """It fails --exact alone, so no op is wrong."""
-    return bool(case.verdict == "regressed" and case.comparison and not case.comparison.failed)
-
-
-def _search_one_case(workspace: Workspace, suite: Suite, result: Result) -> None:
-    """An audit samples few nodes, and sees no race or death. So the cheapest failure is searched in full."""
-    failed = {case.id: case for case in result.cases if case.exit_code == 1 and not _only_other_bits(case)}
-    cases = [workspace.prepare(case) for case in workspace.options.cases(suite) if case.id in failed]
-    if prepared := min(cases, key=lambda each: each.work(each.case.settings), default=None):
-        record, found = failed[prepared.case.id], Result(command="locate", suite=suite.name)
-        Search(workspace, prepared, record, found, Budget(_SEARCH_SECONDS)).run()
-        record.culprits = found.culprits or None
-        result.culprits = culprits.of_cases(result.cases)
-        if not found.culprits:
-            result.notes.append(": ".join([f"a short search of {record.id} named no op", *found.notes[-1:]]))
-
-
 class CoveringGate(Gate):
-    """It starts with the cases that reach the change."""
+    """It chooses the cases by what they run, and starts with those that reach the change."""
 
-    changes: Changes | None = None
+    reach: coverage.Coverage | None = None
 
     def plan(self, cases: Sequence[Case]) -> tuple[Sequence[Case], int]:
-        self.changes, added = coverage.measure(self.workspace, self.suite)
-        if self.changes:
-            self.first = {name for kernel in self.changes.kernels for name in kernel.cases}
-        return super().plan([*cases, *added])
+        if self.runner.options.op:
+            cases = by_op.chosen(self.runner, self.suite, cases)
+        self.reach = coverage.measure(self.runner, self.suite, cases)
+        self.first, self.spared = (self.reach.first, self.reach.spared) if self.reach else ((), {})
+        return super().plan(self.reach.cases if self.reach else cases)
 
 
-def check(workspace: Workspace, suite: Suite, gate: Gate | None = None) -> Result:
-    gate = gate or CoveringGate(workspace, suite)
-    result = each_case(workspace, "check", suite, gate)
-    result.changes = gate.changes if isinstance(gate, CoveringGate) else None
-    if failed := [case.id for case in result.cases if case.exit_code == 1]:
-        failures.remember(suite.name, workspace.engines.tested_name, failed)
-        for case in result.cases:  # a suspect build must not become the baseline
-            if case.next_command and case.next_command.startswith("pplreg refresh"):
-                case.next_command = None
-    if failed and not result.culprits:
+def _search_one_case(gate: Gate, failed: Sequence[CaseResult]) -> list[str]:
+    """An audit samples few nodes, and sees no race or death. So the cheapest failure is searched in full."""
+    searchable = {case.id: case for case in failed if any(each.signature for each in case.outcomes)}
+    if not (name := min(searchable, key=gate.work_of, default=None)):
+        return []
+    trial, findings, _ = gate.reopened(name)
+    patient = bool(gate.runner.options.timeout)
+    found = locating.locate(trial, list(each_finding(findings)), Budget(_SEARCH_SECONDS), patient=patient)
+    searchable[name].culprits = found.culprits or None
+    return [] if found.culprits else [": ".join([f"a short search of {name} named no op", *found.notes[-1:]])]
+
+
+def _blame(gate: Gate, result: Result, failed: Sequence[CaseResult]) -> None:
+    for case in failed:
+        case.culprits = [*(case.culprits or ()), *culprits.unjudged_and_changed(case, result.changes)] or None
+    if not any(case.culprits for case in failed):
         with suppress(PplregError, OSError):  # the verdicts stand without it
-            _search_one_case(workspace, suite, result)
+            result.notes += _search_one_case(gate, failed)
+    result.culprits = culprits.of_cases(result.cases)
+
+
+def check(runner: Runner, suite: Suite, gate: Gate | None = None) -> Result:
+    gate = gate or CoveringGate(runner, suite)
+    result = each_case(runner, "check", suite, gate)
+    if gate.spared and "--quick" not in (result.partial or ()):  # though it has left out no case
+        result.partial, result.suite_size = [*(result.partial or ()), "--quick"], len(suite.cases)
+    if isinstance(gate, CoveringGate) and gate.reach:
+        result.changes = gate.reach.changes(
+            {case.id for case in result.cases if case.known or case.is_hidden}
+        )
+    if failed := [case for case in result.cases if case.exit_code == FAIL]:
+        failures.remember(suite.name, runner.engines.tested_name, [case.id for case in failed])
+        for case in result.cases:  # a suspect build must not become the baseline
+            case.next_command = None if case.verdict is Verdict.INCOMPARABLE else case.next_command
+        try:
+            _blame(gate, result, failed)
+        except KeyboardInterrupt:
+            raise Stopped(result) from None
     result.notes += filter(None, [what_failures_share(result.cases)])
     return result

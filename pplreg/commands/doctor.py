@@ -5,14 +5,16 @@ import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from pplreg.commands.workspace import Workspace
+from pplreg.commands.cache import summary
 from pplreg.core.case import FIXED, SAMPLE, WIKITEXT
 from pplreg.core.errors import PplregError
 from pplreg.engine import native
 from pplreg.engine.machine import default_threads
 from pplreg.inputs.corpus import load_corpus
+from pplreg.runner.runner import Runner
+from pplreg.store import cache
 from pplreg.store.baselines import BaselineStore
-from pplreg.store.files import cache_dir, cache_root, shipped
+from pplreg.store.files import cache_dir, shipped
 
 Rows = Iterator[tuple[str, str]]
 
@@ -24,13 +26,13 @@ class Line:
     problem: bool = False
 
 
-def _tools(workspace: Workspace) -> Rows:
+def _tools(runner: Runner) -> Rows:
     yield "compiler", " ".join(native.compiler())
     yield "cmake", shutil.which("cmake") or "not found; only --build and --against REF need it"
 
 
-def _engine(workspace: Workspace) -> Rows:
-    engine = workspace.engines.tested
+def _engine(runner: Runner) -> Rows:
+    engine = runner.engines.tested
     if engine.build.source:
         yield "sources", str(engine.build.source)
     yield (
@@ -48,30 +50,28 @@ def _engine(workspace: Workspace) -> Rows:
     for backend in engine.idle_gpu_backends:
         yield "missing", f"{backend} is built in, but sees no device; check its driver"
     yield "platform", engine.platform
-    for label, root in (("baselines", workspace.options.baselines), ("shipped", shipped("baselines"))):
+    for label, root in (("baselines", runner.options.baselines), ("shipped", shipped("baselines"))):
         counts = {
             corpus: BaselineStore(root).count(engine.platform, corpus) for corpus in (WIKITEXT, SAMPLE, FIXED)
         }
         yield label, f"{root}: " + ", ".join(f"{count} for {corpus}" for corpus, count in counts.items())
 
 
-def _others(workspace: Workspace) -> Rows:
-    yield "quantizer", str(workspace.engines.bundled.info)
-    if workspace.engines.against:
-        yield "against", f"{workspace.engines.against.info} on {workspace.engines.against.platform}"
+def _others(runner: Runner) -> Rows:
+    yield "quantizer", str(runner.engines.bundled.info)
+    if runner.engines.against:
+        yield "against", f"{runner.engines.against.info} on {runner.engines.against.platform}"
 
 
-def _caches(workspace: Workspace) -> Rows:
-    models = list(cache_dir("models").glob("*.gguf"))
-    size = sum(path.lstat().st_size for path in cache_root().rglob("*"))
-    free = shutil.disk_usage(cache_root()).free
+def _caches(runner: Runner) -> Rows:
+    free = shutil.disk_usage(cache_dir("models")).free
     yield (
         "cache",
-        f"{cache_root()}: {len(models)} models, {size / 1e9:.1f} GB in all, {free / 1e9:.0f} GB free",
+        f"{summary(list(cache.entries()), cache.limit())}; {free / 1e9:.0f} GB of the disk are free",
     )
 
 
-def _corpus(workspace: Workspace) -> Rows:
+def _corpus(runner: Runner) -> Rows:
     named = os.environ.get("PPLREG_WIKITEXT")
     if named or (cache_dir("corpora") / "wiki.test.raw").exists():
         load_corpus(WIKITEXT)
@@ -80,8 +80,8 @@ def _corpus(workspace: Workspace) -> Rows:
         yield WIKITEXT, "not cached; it is fetched on first use, or read from PPLREG_WIKITEXT"
 
 
-def doctor(workspace: Workspace) -> list[Line]:
-    examinations: dict[str, Callable[[Workspace], Rows]] = {
+def doctor(runner: Runner) -> list[Line]:
+    examinations: dict[str, Callable[[Runner], Rows]] = {
         "tools": _tools,
         "engine": _engine,
         "other engines": _others,
@@ -91,7 +91,7 @@ def doctor(workspace: Workspace) -> list[Line]:
     lines: list[Line] = []
     for topic, examine in examinations.items():
         try:
-            for row in examine(workspace):
+            for row in examine(runner):
                 lines.append(Line(*row))
         except PplregError as error:
             lines.append(Line(topic, str(error), problem=True))

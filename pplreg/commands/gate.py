@@ -1,30 +1,30 @@
 """Plans the cases of `check`, `refresh` and `locate` on the pool, and gives each its checks."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from pplreg.checks import lookup
-from pplreg.checks.plan import CHECKS, Check, examine
-from pplreg.checks.prepared import work_of
+from pplreg.checks.plan import CHECKS, Step, examine
 from pplreg.checks.trial import Lookup, Trial
 from pplreg.checks.twins import twin_of
-from pplreg.commands.preparation import DEFAULT_CHUNKS
-from pplreg.commands.verdicts import interrupted, known_scope
-from pplreg.commands.workspace import Workspace
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError
 from pplreg.core.findings import Findings
-from pplreg.core.runs import Role, RunFailure
-from pplreg.engine.executor import Executor
+from pplreg.core.runs import Role
 from pplreg.engine.machine import default_threads, fast_cores
 from pplreg.engine.pool import MOST_ON_A_GPU
+from pplreg.engine.supervisor import failure_of
 from pplreg.inputs.suite import Suite
+from pplreg.runner.preparation import DEFAULT_CHUNKS
+from pplreg.runner.prepared import work_of
+from pplreg.runner.runner import Runner
 
 _MOST_JOBS = 16  # unless --jobs asks for more
-_MOST_GENERATING = 4  # each holds its largest tensor in memory several times over
+_WAITING_CASES = 2  # beyond the jobs, so that the cores have work while a model is being made
 _CORES_FOR_A_TWIN = 4  # about
 
 
@@ -40,105 +40,101 @@ def _grouped(cases: Sequence[Case]) -> list[Case]:
 
 @dataclass
 class Gate:
-    workspace: Workspace
+    runner: Runner
     suite: Suite
     find_baseline: Callable[[Trial], Lookup] | None = None  # in place of the one that the options name
     calibrate: bool = False  # whatever the options say
     diagnose: bool = True
     large_cpu_twins: bool = True  # they take minutes
     first: Collection[str] = ()  # the ids of cases to start with
-    checks: Mapping[str, Check] = field(default_factory=lambda: CHECKS)
+    checks: Mapping[str, Step] = field(default_factory=lambda: CHECKS)
+    spared: Mapping[str, Collection[str]] = field(
+        default_factory=dict
+    )  # the checks that a case may go without
     cached_roles: Collection[Role] = (Role.AGAINST,)  # the engine under test must really run
 
     def __post_init__(self) -> None:
-        options = self.workspace.options
+        options = self.runner.options
         self._stored = lookup.StoredBaselines(options.baselines, self.suite.built_in, options.strict)
         self._lock = threading.Lock()
+        self._examined: dict[str, tuple[Case, Findings, float]] = {}  # with the seconds that each took
         # Loading a GPU's driver takes a second or two in each process, so they all begin now.
         with suppress(PplregError, OSError):  # `each_case` meets the same error, and reports it
-            if (engine := self.workspace.engines.tested).may_use_gpu:
+            if (engine := self.runner.engines.tested).may_use_gpu:
                 wanted = min(options.jobs or _MOST_JOBS, fast_cores(), len(options.cases(self.suite)))
                 engine.start_early(on_cpu=False, count=min(wanted, MOST_ON_A_GPU["plain"] + 1))
                 engine.start_early(on_cpu=True, count=wanted // _CORES_FOR_A_TWIN)
 
     def _jobs(self, cases: Sequence[Case]) -> int:
-        asked, on_cpu = self.workspace.options.jobs, self.workspace.engines.tested.backend == "cpu"
+        asked, on_cpu = self.runner.options.jobs, self.runner.engines.tested.backend == "cpu"
         threads = min(
             (case.settings.threads or (default_threads() if on_cpu else 1) for case in cases), default=1
         )
         room = max(1, fast_cores() // threads)
         if asked and room < min(asked, len(cases)):
-            self.workspace.progress.note(
+            self.runner.progress.note(
                 f"each case takes {threads} of {fast_cores()} cores, so only {room} can run at a time"
                 + ("; a lower -t lets more run" if threads > 1 else "")
             )
         return min(asked or _MOST_JOBS, room)
 
-    def _work(self, case: Case) -> float:
-        """Without its tokens, as tokenizing can overlap other cases' runs."""
-        try:
-            model = self.workspace.prepare.model(case)
-        except (PplregError, OSError):
-            return 0
-        return work_of(model, case.settings, case.settings.chunks or DEFAULT_CHUNKS)
-
     def plan(self, cases: Sequence[Case]) -> tuple[Sequence[Case], int]:
-        workspace, jobs = self.workspace, self._jobs(cases)
+        runner, jobs = self.runner, self._jobs(cases)
         self._side_by_side = jobs > 1
-        self._executor = Executor(
-            workspace.open_pool(jobs), workspace.engines, workspace.note, self.cached_roles
-        )
-        self._users = Counter((case.model, case.quantize) for case in cases)
-        order = _grouped(cases)
-        # A long case must not be left to run alone at the end.
-        if jobs > 1 and not workspace.options.fail_fast:
-            workspace.prepare.generate_side_by_side(cases, min(jobs, _MOST_GENERATING))
-            order = _grouped(sorted(cases, key=self._work, reverse=True))
-        # Cases that wait for a long twin on the CPU must not leave the GPU idle.
-        more = jobs > 1 and workspace.engines.tested.gpus and not workspace.options.jobs
-        return sorted(order, key=lambda case: case.id not in self.first), 2 * jobs if more else jobs
+        pool = runner.begin(jobs, self.cached_roles).pool
+        self._users = Counter(key for case in cases for key in (case.model, (case.model, case.quantize)))
+        order, on_gpu = _grouped(cases), runner.engines.tested.gpus
+        if not runner.options.fail_fast:
+            runner.prepare.make_ahead([case for case in order if not case.generated], lambda: pool.stopped)
+            # Beside a GPU, a real model's case must not be left to run alone at the end.
+            order.sort(key=lambda case: case.generated == bool(on_gpu))
+        # Cases that wait for a twin on the CPU must not leave the GPU idle.
+        threads = jobs if jobs == 1 or runner.options.jobs else 2 * jobs if on_gpu else jobs + _WAITING_CASES
+        return sorted(order, key=lambda case: case.id not in self.first), threads
 
     def _trial(self, case: Case) -> Trial:
-        workspace = self.workspace
-        prepared = workspace.prepare(case)
+        runner, options = self.runner, self.runner.options
+        prepared = runner.prepare.even_if_refused(case)
         cpu_twin = self.large_cpu_twins or prepared.model.facts.small
-        plain = Trial(prepared, self._executor, workspace.models, len(self.suite.cases), cpu_twin=cpu_twin)
-        # Only those who name a known failure want to hear more of it.
-        diagnose = self.diagnose and bool(workspace.options.select or not known_scope(workspace, case))
-        trial = replace(plain, calibrate=self.calibrate or workspace.options.calibrate, diagnose=diagnose)
-        if self.find_baseline or not (against := workspace.engines.against):
+        plain = Trial(prepared, runner.executor, runner.models, len(self.suite.cases), cpu_twin=cpu_twin)
+        calibrate = self.calibrate or options.calibrate
+        trial = replace(plain, calibrate=calibrate, diagnose=self.diagnose, strict=options.strict)
+        if self.find_baseline or not (against := runner.engines.against):
             return replace(trial, find_baseline=self.find_baseline or self._stored)
         try:
-            theirs = replace(plain, prepared=workspace.prepare(case, Role.AGAINST))
+            theirs = replace(plain, prepared=runner.prepare.even_if_refused(case, Role.AGAINST))
         except PplregError as error:  # a crash or a race of this engine still outranks it
-            absent = Lookup(
-                findings=[lookup.unusable_against(against.build.name, interrupted(error), case.optional)]
-            )
-            return replace(trial, find_baseline=lambda _: absent)
+            theirs = replace(plain, prepared=replace(prepared, engine=against, refusal=failure_of(error)))
         return replace(trial, find_baseline=lookup.on_against_engine, against=theirs)
 
-    def may_lack(self, case: Case) -> bool:
-        """Not where the other engine runs the case or, under --strict, where it has a baseline."""
-        workspace = self.workspace
-        if not workspace.engines.against:
-            return not (
-                workspace.options.strict and self._stored.recorded(workspace.engines.tested.platform, case)
-            )
-        try:
-            return isinstance(self._executor.run(workspace.prepare(case, Role.AGAINST).request()), RunFailure)
-        except (PplregError, OSError):
-            return True
+    def work_of(self, name: str) -> float:
+        case = self._examined[name][0]
+        return work_of(self.runner.prepare.model(case), case.settings, case.settings.chunks or DEFAULT_CHUNKS)
+
+    def reopened(self, name: str) -> tuple[Trial, Findings, float]:
+        """A case that has been examined, to be looked into further with the machine to itself."""
+        case, findings, seconds = self._examined[name]
+        self.runner.begin(cached=self.cached_roles)
+        return self._trial(case), findings, seconds
 
     def __call__(self, case: Case) -> Findings:
-        trial = self._trial(case)
-        if self._side_by_side and "cpu" in case.parity and (twin := twin_of(trial, "cpu")):
-            self._executor.start(twin[1])  # the slowest run, and it waits for no other
-        findings = examine(trial, self.checks)
+        started, trial = time.monotonic(), self._trial(case)
+        spared = self.spared.get(case.id, ())
+        if (
+            self._side_by_side
+            and "cpu" in case.parity
+            and "parity" not in spared
+            and (case.recheck_unchanged or trial.calibrate)
+            and len(trial.prepared.tokens)
+            and (twin := twin_of(trial, "cpu"))
+        ):
+            trial.executor.start(twin[1])  # the slowest run, and it waits for no other
+        findings = examine(trial, self.checks, spared)
         with self._lock:
-            self._users[case.model, case.quantize] -= 1
+            self._examined[case.id] = (case, findings, time.monotonic() - started)
+            self._users.subtract((case.model, (case.model, case.quantize)))
+            if not self._users[case.model]:
+                self.runner.models.release(case.model)
             if not self._users[case.model, case.quantize]:
-                self._executor.release(trial.prepared.model.facts.weights)
+                trial.executor.release(trial.prepared.model.facts.weights)
         return findings
-
-    def stop(self) -> None:
-        self._executor.stop()

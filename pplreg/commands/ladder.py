@@ -8,9 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pplreg.checks.prepared import whole_machine_job
 from pplreg.commands.verdicts import interrupted, plain_record
-from pplreg.commands.workspace import Workspace
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError, UsageError
 from pplreg.core.findings import Finding, NotApplicable, Scored
@@ -22,6 +20,8 @@ from pplreg.engine.supervisor import EngineDied, failure_of
 from pplreg.inputs.suite import Suite
 from pplreg.judge import rungs as judge
 from pplreg.report import evidence
+from pplreg.runner.prepared import whole_machine_job
+from pplreg.runner.runner import Runner
 from pplreg.store.files import cache_dir
 
 DEFAULT_TYPES = ("F32", "BF16", "F16", "Q8_0", "Q6_K", "Q4_K_M", "Q4_0")
@@ -67,12 +67,11 @@ def _precision(climb: _Climb) -> float:
     )
 
 
-def _run_window(workspace: Workspace, case: Case, climb: _Climb, tokens: Array, logits: Path) -> None:
+def _run_window(runner: Runner, case: Case, climb: _Climb, tokens: Array, logits: Path) -> None:
     assert climb.model is not None
-    job = whole_machine_job(workspace.engines.tested, climb.model, case)
-    with closing(
-        workspace.engines.tested.worker_for(job)
-    ) as worker:  # a fresh one, so that the peak memory is this rung's alone
+    job = whole_machine_job(runner.engines.tested, climb.model, case)
+    # A new process, so that the peak memory is this rung's alone.
+    with closing(runner.executor.process(runner.engines.tested, job)) as worker:
         worker.open(job, measure_memory=True)
         trace, (usage, divergence) = worker.collect(
             job.settings.batches(len(tokens)), "exchange_logits", tokens, logits, climb.rung.reference
@@ -82,19 +81,19 @@ def _run_window(workspace: Workspace, case: Case, climb: _Climb, tokens: Array, 
     climb.divergences.append(divergence)
 
 
-def _run(workspace: Workspace, case: Case, climbs: list[_Climb]) -> None:
+def _run(runner: Runner, case: Case, climbs: list[_Climb]) -> None:
     """`climbs` starts with the reference, whose logits are kept for a window of chunks at a time."""
     reference, settings = climbs[0], case.settings
     assert reference.model is not None
-    tokens = workspace.prepare.chunks(
-        workspace.engines.tested,
+    tokens = runner.prepare.chunks(
+        runner.engines.tested,
         reference.model,
-        workspace.prepare.corpus(case),
+        runner.prepare.corpus(case),
         settings.ctx_size,
         settings.chunks or DEFAULT_CHUNKS,
     )
     if len(tokens) < (settings.chunks or 0):
-        workspace.note(f"the corpus fills only {len(tokens)} of the {settings.chunks} chunks asked for")
+        runner.note(f"the corpus fills only {len(tokens)} of the {settings.chunks} chunks asked for")
     batch_bytes = (
         4
         * reference.model.facts.vocabulary
@@ -105,12 +104,12 @@ def _run(workspace: Workspace, case: Case, climbs: list[_Climb]) -> None:
     with tempfile.NamedTemporaryFile(dir=cache_dir("scratch")) as logits:
         for start in range(0, len(tokens), window):
             for climb in (climb for climb in climbs if not climb.rung.problem):
-                workspace.progress.step(
+                runner.progress.step(
                     f"{climb.rung.type}: chunks {start + 1}-{min(start + window, len(tokens))} of "
                     f"{len(tokens)}"
                 )
                 try:
-                    _run_window(workspace, case, climb, tokens[start : start + window], Path(logits.name))
+                    _run_window(runner, case, climb, tokens[start : start + window], Path(logits.name))
                 except EngineDied as death:
                     death.chunks = death.chunks and range(
                         start + death.chunks.start, start + death.chunks.stop
@@ -138,19 +137,19 @@ def _conclude(climb: _Climb, reference: Trace) -> None:
     judge.fill(rung, reference, trace, np.concatenate(climb.divergences))
 
 
-def ladder(workspace: Workspace, suite: Suite, type_names: Sequence[str] | None = None) -> Result:
-    (case,) = workspace.options.cases(suite)
+def ladder(runner: Runner, suite: Suite, type_names: Sequence[str] | None = None) -> Result:
+    (case,) = runner.options.cases(suite)
     climbs = [_Climb(Rung(type=name)) for name in _types(type_names or DEFAULT_TYPES)]
-    workspace.confirm_backend()
-    source = workspace.prepare.model(case)
+    runner.confirm_backend()
+    source = runner.prepare.model(case)
     if narrow := set(source.facts.tensor_types) - {"f32", "f16", "bf16"}:
-        workspace.note(
+        runner.note(
             f"the model is already quantized ({', '.join(sorted(narrow))}), "
             "so no rung is more precise than that"
         )
     for climb in climbs:
         try:
-            climb.model = workspace.models.quantized(source, climb.rung.type, case.id, case.imatrix)
+            climb.model = runner.models.quantized(source, climb.rung.type, case.id, case.imatrix)
         except PplregError as error:
             climb.fail(error)
     while sound := sorted(
@@ -158,7 +157,7 @@ def ladder(workspace: Workspace, suite: Suite, type_names: Sequence[str] | None 
     ):
         sound[0].rung.reference = True
         try:
-            _run(workspace, case, sound)
+            _run(runner, case, sound)
         except BrokenReference:  # start again from the next most precise
             sound[0].rung.reference = False
             if not sound[0].rung.problem:
@@ -174,9 +173,9 @@ def ladder(workspace: Workspace, suite: Suite, type_names: Sequence[str] | None 
     return Result(
         command="ladder",
         suite=suite.name,
-        platform=workspace.engines.tested.platform,
-        engine=workspace.engines.tested.info,
-        notes=workspace.notes,
+        platform=runner.engines.tested.platform,
+        engine=runner.engines.tested.info,
+        notes=runner.notes,
         cases=[plain_record(f"{case.id}-{climb.rung.type.lower()}", climb.finding) for climb in climbs],
         rungs=rungs,
     )

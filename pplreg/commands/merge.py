@@ -8,7 +8,7 @@ from pplreg.commands.verdicts import plain_record
 from pplreg.core.errors import PplregError
 from pplreg.core.findings import Interrupted
 from pplreg.core.records import EngineInfo
-from pplreg.core.result import Result
+from pplreg.core.result import Narrowing, Result
 from pplreg.core.runs import RunFailure
 from pplreg.judge import changes, culprits
 from pplreg.report.shared_paths import what_failures_share
@@ -16,16 +16,11 @@ from pplreg.report.shared_paths import what_failures_share
 
 def _corpora_differ(parts: list[Result]) -> bool:
     """A suite may name several corpora, but each must have been one text throughout."""
-    cases = [[case for case in part.cases if case.corpus] for part in parts]
     texts: dict[str, set[object]] = defaultdict(set)
-    if all(case.corpus_source for part in cases for case in part):
-        for case in chain(*cases):
-            assert case.corpus_source is not None
+    for case in chain(*(part.cases for part in parts)):
+        if case.corpus_source:
             texts[case.corpus_source.declared].add((case.corpus, case.corpus_source.digest))
-        return any(len(found) > 1 for found in texts.values())
-    # Results of the first release do not say what the suite named. One that mixes corpora shows that it does.
-    names = [{case.corpus for case in part} for part in cases]
-    return len(set().union(*names)) > 1 and all(len(part) < 2 for part in names)
+    return any(len(found) > 1 for found in texts.values())
 
 
 def _refuse_strangers(parts: list[Result]) -> None:
@@ -49,6 +44,10 @@ def _refuse_strangers(parts: list[Result]) -> None:
         )
 
 
+def _narrowings(parts: Sequence[Result]) -> list[Narrowing] | None:
+    return list(dict.fromkeys(each for part in parts for each in part.partial or ())) or None
+
+
 def _merge_shards(parts: list[Result]) -> Result:
     first = next((part for part in parts if part.engine), parts[0])
     if len(parts) > 1:
@@ -62,8 +61,8 @@ def _merge_shards(parts: list[Result]) -> Result:
         total = shards[0][1]
         for index in sorted(set(range(1, total + 1)) - {index for index, _ in shards}):
             notes.append(f"shard {index}/{total} is missing")
-    # Only --fail-fast leaves cases out of a whole run.
-    if shards or not any(case.exit_code == 1 for case in cases.values()):
+    # Only --fail-fast and Ctrl-C leave cases out of a whole run.
+    if shards or not (first.interrupted or any(case.exit_code == 1 for case in cases.values())):
         absent = Interrupted(RunFailure("error", "it is in none of the results given"))
         cases |= {name: plain_record(name, absent) for name in first.planned if name not in cases}
     order = {name: at for at, name in enumerate(first.planned)}
@@ -72,7 +71,9 @@ def _merge_shards(parts: list[Result]) -> Result:
         notes = [note for note in notes if note not in {what_failures_share(part.cases) for part in parts}]
         notes += filter(None, [what_failures_share(merged)])
     named = culprits.of_cases(merged) if len(parts) > 1 else first.culprits
-    update = {"shard": None, "cases": merged, "notes": notes, "culprits": named}
+    update: dict[str, object] = {"shard": None, "cases": merged, "notes": notes, "culprits": named}
+    update["partial"] = _narrowings(parts)
+    update["errors"] = [error for part in parts for error in part.errors]
     return first.model_copy(update=update | {"changes": changes.merged([part.changes for part in parts])})
 
 
@@ -120,6 +121,9 @@ def merge(results: Sequence[Result]) -> Result:
         suite=", ".join(dict.fromkeys(run.suite for run in runs)),
         platform=", ".join(str(run.platform) for run in runs),
         cases=cases,
+        errors=[error for run in runs for error in run.errors],
+        partial=(partial := _narrowings(runs)),
+        suite_size=sum(run.suite_size or len(run.planned) for run in runs) if partial else None,
         culprits=culprits.of_cases(cases),
         changes=changes.merged([run.changes for run in runs]),
         notes=[

@@ -3,24 +3,24 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from pplreg.checks.prepared import whole_machine_job
-from pplreg.checks.scoring import scored
+from pplreg.checks.scoring import inputs, scored
 from pplreg.commands.verdicts import interrupted, plain_record
-from pplreg.commands.workspace import Workspace
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError
-from pplreg.core.findings import Scored
+from pplreg.core.findings import Finding
 from pplreg.core.result import Result
 from pplreg.core.runs import Run
 from pplreg.core.trace import Array, Trace
 from pplreg.inputs.suite import Suite
+from pplreg.runner.prepared import whole_machine_job
+from pplreg.runner.runner import Runner
 
 _OVERLAP_BATCHES = 16  # fewer do not repay a second context
 _BYTES_PER_TOKEN = 5  # only to guess, before tokenizing ends, whether the run is long
 
 
-def _score(workspace: Workspace, case: Case, on_batch: Callable[[Trace], None] | None) -> Scored:
-    engine, prepare, settings = workspace.engines.tested, workspace.prepare, case.settings
+def _score(runner: Runner, case: Case, on_batch: Callable[[Trace], None] | None) -> list[Finding]:
+    engine, prepare, settings = runner.engines.tested, runner.prepare, case.settings
     model, corpus = prepare.model(case), prepare.corpus(case)
     chunks = min(
         settings.chunks or len(corpus.text), len(corpus.text) // _BYTES_PER_TOKEN // settings.ctx_size
@@ -35,24 +35,22 @@ def _score(workspace: Workspace, case: Case, on_batch: Callable[[Trace], None] |
     tokenizing = beside.submit(tokenize)
     beside.shutdown(wait=False)
     job = whole_machine_job(engine, model, case)
-    workspace.confirm_backend()
-    worker = engine.worker_for(job)
+    runner.confirm_backend()
+    worker = runner.executor.process(engine, job)
     try:
         info = worker.open(job, overlap=chunks >= _OVERLAP_BATCHES * settings.sequences)
     finally:  # a text that cannot be tokenized is the plainer cause
         prepared = prepare.with_tokens(case, tokenizing.result())
     if settings.chunks and len(prepared.tokens) < settings.chunks:
-        workspace.note(
-            f"the corpus fills only {len(prepared.tokens)} of the {settings.chunks} chunks asked for"
-        )
+        runner.note(f"the corpus fills only {len(prepared.tokens)} of the {settings.chunks} chunks asked for")
     trace, usage = worker.score(prepared.tokens.ids, prepared.batches, on_batch=on_batch)
-    return scored(prepared, Run(trace, info, usage))
+    return [scored(prepared, Run(trace, info, usage)), inputs(prepared)]
 
 
-def score(workspace: Workspace, suite: Suite, on_batch: Callable[[Trace], None] | None = None) -> Result:
-    (case,) = workspace.options.cases(suite)
+def score(runner: Runner, suite: Suite, on_batch: Callable[[Trace], None] | None = None) -> Result:
+    (case,) = runner.options.cases(suite)
     try:
-        record = plain_record(case.id, _score(workspace, case, on_batch))
+        record = plain_record(case.id, *_score(runner, case, on_batch))
     except PplregError as error:
         record = plain_record(case.id, interrupted(error))
     return Result(
@@ -61,6 +59,6 @@ def score(workspace: Workspace, suite: Suite, on_batch: Callable[[Trace], None] 
         platform=record.provenance.platform if record.provenance else None,
         engine=record.provenance.engine if record.provenance else None,
         planned=[case.id],
-        notes=workspace.notes,
+        notes=runner.notes,
         cases=[record],
     )

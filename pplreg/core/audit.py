@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 from pplreg.core.nodes import Node
 
-Symptom = Literal["size", "gain", "row", "column", "tile", "value"]
+# Where an error lies: everywhere as scatter or as a scaling, or in some part of the output.
+ErrorPattern = Literal["size", "gain", "row", "column", "tile", "value"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Rounding:
     """A product's error, in units of what the usual rounding of its activations gives on the same inputs."""
 
     size: float
-    unexplained: float  # what is left of it beside the method that fits best
+    unexplained: float  # what is left of it once the error of `method`, which fits best, is taken off
     method: str
     freedom: float  # how many independent values it was measured on
 
@@ -47,8 +48,8 @@ class Deviation:
 
     error: float  # relative to its size
     gain: float
-    excess: float  # over 1, no sound kernel rounds like this
-    symptom: Symptom  # the measure that has that excess
+    excess: float  # the error as a multiple of its limit; no sound kernel is over 1
+    symptom: ErrorPattern
     rows: tuple[int, int] | None = None  # the first and last that stand out
     columns: tuple[int, int] | None = None
     rounding: Rounding | None = None
@@ -56,7 +57,7 @@ class Deviation:
 
 @dataclass(frozen=True)
 class Reading:
-    nodes: tuple[Node, ...]  # that ran with no stop between them and lead to the output, which is the last's
+    nodes: tuple[Node, ...]  # they ran with no stop between them; the last one's output was measured
     deviation: Deviation
     group: str  # readings with the same one take the same kernel, as far as can be told
     fused: bool = False  # its nodes are sound when they run apart

@@ -1,20 +1,28 @@
-"""The accepted run of a case."""
+"""What a case is held against: its outcomes on trusted code and, if it ran soundly there, that run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pplreg.core.audit import KnownRounding
-from pplreg.core.records import Identity, NoiseFloor, Provenance
+from pplreg.core.outcomes import Outcome
+from pplreg.core.records import Identity, NoiseFloor, Provenance, Setup
 from pplreg.core.trace import Trace
 
 
 @dataclass(frozen=True)
 class Baseline:
+    provenance: Provenance
+    floor: NoiseFloor | None  # an --against engine with the same bits needs none
+    trace: Trace
+    tokens_per_second: float | None = None  # only of an --against engine
+    roundings: Mapping[str, KnownRounding] | None = None  # by group of products
+
+
+@dataclass(frozen=True)
+class Reference:
     case: str
     corpus: str
     identity: Identity
-    provenance: Provenance
-    floor: NoiseFloor | None  # the run of an --against engine has none until one is needed
-    trace: Trace
-    tokens_per_second: float | None = None  # only of an --against engine
-    roundings: Mapping[str, KnownRounding] | None = None  # by group of products; the first release kept none
+    setup: Setup
+    outcomes: Sequence[Outcome]
+    baseline: Baseline | None

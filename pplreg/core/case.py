@@ -10,16 +10,26 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pplreg.core.backends import GPU_BACKENDS
 from pplreg.core.errors import suggest
 from pplreg.core.models import weight_type
+from pplreg.core.outcomes import FailureKind, Outcome
 from pplreg.core.records import EngineInfo, Tolerance
 from pplreg.core.settings import Settings
 
 WIKITEXT, SAMPLE = "wikitext-2", "sample"
 FIXED = "fixed"  # the sample too, but -f leaves it alone, and its baselines share one file
-GENERATED_ADAPTER = "generated"
+GENERATED, GENERATED_ADAPTER = "generated://", "generated"
 SETTING_KEYS = tuple(field.name for field in fields(Settings))
 TwinKind = Literal[
     "cpu", "whole-chunk", "flash-attn", "plain", "alone", "repack", "fusion", "graphs", "threads"
 ]
+DeclaredKind = Literal["wrong", "nondeterministic", "nonfinite", "crashed", "hung"]
+_DECLARED: dict[DeclaredKind, tuple[FailureKind, ...]] = {
+    "wrong": ("change", "wrong-op", "disagreement", "noise"),
+    "nondeterministic": ("variance",),
+    "nonfinite": ("nonfinite",),
+    "crashed": ("crash",),
+    "hung": ("hang",),
+}
+
 Text = Annotated[str, Field(pattern=r"\S")]
 Patterns = Annotated[tuple[Text, ...], BeforeValidator(lambda one: (one,) if isinstance(one, str) else one)]
 
@@ -64,11 +74,13 @@ class Case(BaseModel):
     env: dict[Annotated[str, Field(pattern=r"^\w+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
     requires: Annotated[str, AfterValidator(_requirement)] | None = None
     parity: tuple[TwinKind, ...] = get_args(TwinKind)
-    # It runs without a baseline where the platform has others, and is skipped by an engine too old for it.
+    recheck_unchanged: bool = True  # if not, its reference's bits spare a run its twins and rerun
+    # Some engines cannot run it, and some baselines lack it. Without a reference it is judged by itself.
     optional: bool = False
     needs_architecture: Text | None = None  # an engine that does not know it is too old for the case
     tolerance: Tolerance = Tolerance()
     known: Text | None = None  # the reason for a declared failure
+    known_as: DeclaredKind = "wrong"
     known_platforms: Patterns = ()
     known_engines: Patterns = ()
     # Settings that the case once had. A baseline that was recorded with them still serves.
@@ -76,13 +88,25 @@ class Case(BaseModel):
 
     @model_validator(mode="after")
     def _limits_need_a_reason(self) -> Self:
-        if (self.known_platforms or self.known_engines) and not self.known:
-            raise ValueError('known_platforms and known_engines limit a known failure. Add known = "reason"')
+        if (self.known_platforms or self.known_engines or self.known_as != "wrong") and not self.known:
+            raise ValueError('the keys known_* describe a known failure. Add known = "reason"')
         return self
 
-    def is_known_to_fail(self, platform: str, engine: EngineInfo) -> bool:
+    @property
+    def generated(self) -> bool:
+        return self.model.startswith(GENERATED)
+
+    def is_declared_on(self, platform: str, engine: EngineInfo) -> bool:
         return (
             self.known is not None
             and _matches(self.known_platforms, platform)
             and _matches(self.known_engines, engine.version, engine.commit, engine.libraries, engine.name)
+        )
+
+    def declares(self, outcome: Outcome, engine: EngineInfo, own: str, host: str) -> bool:
+        """`own` is the case's platform, and `host` that of its CPU twin."""
+        platforms = (own, host) if outcome.twin == "cpu" else (own,)
+        kind = outcome.signature.kind if outcome.signature and outcome.state == "failed" else None
+        return kind in _DECLARED[self.known_as] and any(
+            self.is_declared_on(each, engine) for each in platforms
         )

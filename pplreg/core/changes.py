@@ -6,7 +6,7 @@ from pydantic import Field
 
 from pplreg.core.records import Record
 
-State = Literal["ran", "not-run", "not-built", "unseen"]
+KernelState = Literal["ran", "not-run", "not-built", "unseen"]
 Demand = Literal["none", "some", "all"]  # how much of the changed code must run
 
 
@@ -15,7 +15,7 @@ class ChangedKernel(Record):
 
     name: str
     file: str | None = None
-    state: State
+    state: KernelState
     cases: list[str] = Field(default_factory=list)  # that were seen to run it
     missed_lines: list[str] = Field(default_factory=list)  # as FILE:LINE
     instances: int = 1
@@ -42,13 +42,14 @@ class Changes(Record):
     added_cases: list[str] = Field(default_factory=list)  # of `full`, for code that the suite does not reach
     seconds: float = 0  # spent on finding all this out
 
-    def in_state(self, *states: State) -> list[ChangedKernel]:
+    def in_state(self, *states: KernelState) -> list[ChangedKernel]:
         return [kernel for kernel in self.kernels if kernel.state in states]
 
     @property
     def none_ran(self) -> bool:
-        """What could not be seen may have run."""
-        return bool(self.kernels) and not self.in_state("ran", "unseen")
+        """What could not be seen may have run, but it does not make up for code that was seen not to."""
+        may_have_run = self.in_state("unseen") and not self.in_state("not-run")
+        return bool(self.kernels) and not self.in_state("ran") and not may_have_run
 
     @property
     def all_ran(self) -> bool:

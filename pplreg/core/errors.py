@@ -2,22 +2,34 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Literal
 
 
 class PplregError(Exception):
     """Something could not be measured."""
 
-    exit_code = 125
-
 
 class UsageError(PplregError):
     """The command line or the suite file is wrong."""
 
-    exit_code = 2
+
+class OutOfMemory(PplregError):
+    """It may work once nothing else is loaded."""
+
+
+# What an engine lacks. With "model" it only refuses the file, as it also would a broken one.
+Lack = Literal["architecture", "type", "setting", "model"]
 
 
 class Unsupported(PplregError):
-    """The model or the engine does not have the path that a setting asks for."""
+    """The engine itself says that it cannot run this."""
+
+    def __init__(self, lack: Lack, reason: str, advice: str) -> None:
+        super().__init__(lack, reason, advice)
+        self.lack, self.reason, self.advice = lack, reason, advice
+
+    def __str__(self) -> str:
+        return f"{self.reason}. {self.advice}"
 
 
 class CheckFailed(AssertionError):

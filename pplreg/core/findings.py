@@ -1,13 +1,16 @@
 """What checks find. A finding holds figures: `judge.decide` gives it a verdict, and `report` its words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal
+from typing import Any, Literal
 
-from pplreg.core.audit import Audit, Growth, Reading
+import numpy as np
+
+from pplreg.core.audit import Audit, Growth, Reading, Sample
 from pplreg.core.baseline import Baseline
 from pplreg.core.case import TwinKind
+from pplreg.core.outcomes import Check, FailureKind, Outcome, Signature, Standing, State
 from pplreg.core.records import Identity, NoiseFloor, Provenance
 from pplreg.core.result import CorpusSource, Measure, Reruns, WorstToken
 from pplreg.core.runs import RunFailure
@@ -20,6 +23,7 @@ class Kind(Enum):
     HANG = auto()
     NONFINITE = auto()
     VARIANCE = auto()
+    ABILITY_LOST = auto()
     BEYOND_TOLERANCE = auto()
     ERROR_GREW = auto()
     WRONG_OP = auto()
@@ -27,18 +31,18 @@ class Kind(Enum):
     FLOOR_TOO_HIGH = auto()
     # Not measured.
     ERROR = auto()
+    DOUBTED_OP = auto()
     TOO_NOISY = auto()
     LIMIT_TOO_WIDE = auto()
     BASELINE_UNUSABLE = auto()
     NO_BASELINE = auto()
     NO_BASELINE_HERE = auto()
-    NO_BASELINE_YET = auto()
+    JUDGED_BY_ITSELF = auto()
     SKIPPED = auto()
     # Passed, though a policy may ask for more.
     OTHER_BACKEND = auto()
     OTHER_VARIABLES = auto()
     LEFT_THE_GPU = auto()
-    NOT_AUDITED = auto()
     MORE_EXACT = auto()
     ROUNDING = auto()
     ROUNDING_ACROSS_PLATFORMS = auto()
@@ -48,7 +52,17 @@ class Kind(Enum):
 
 
 # A baseline is missing through no fault of the user's, so every twin stands in for it.
-TWINS_MUST_DO = (Kind.NO_BASELINE_HERE, Kind.NO_BASELINE_YET)
+TWINS_MUST_DO = (Kind.NO_BASELINE_HERE, Kind.JUDGED_BY_ITSELF)
+_FAILURES: dict[FailureKind, tuple[Kind, ...]] = {
+    "crash": (Kind.CRASH,),
+    "hang": (Kind.HANG,),
+    "nonfinite": (Kind.NONFINITE,),
+    "variance": (Kind.VARIANCE,),
+    "wrong-op": (Kind.WRONG_OP, Kind.DOUBTED_OP),
+    "change": (Kind.BEYOND_TOLERANCE, Kind.LIMIT_TOO_WIDE, Kind.ERROR_GREW),
+    "disagreement": (Kind.DISAGREEMENT,),
+    "noise": (Kind.FLOOR_TOO_HIGH, Kind.TOO_NOISY),
+}
 _CLEAR_MOVE = 1.1
 
 
@@ -63,16 +77,46 @@ class Twin:
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    twin: Twin | None = None  # set where it concerns a twin, not the case's own run
-    older: bool = False  # the --against engine has the same fault
+    check: Check | None = None  # whose outcome it gives; that of a twin is the twin's
+    twin: Twin | None = None
+    standing: Standing | None = None
+    excuse: str | None = None  # the reason that the registry or the suite gives for the failure
 
     @property
     def kind(self) -> Kind:
         return Kind.NOTHING_WRONG
 
+    def _details(self) -> dict[str, Any]:
+        """Of its signature, where it is a failure."""
+        return {}
+
+    @property
+    def signature(self) -> Signature | None:
+        kind = next((name for name, kinds in _FAILURES.items() if self.kind in kinds), None)
+        return Signature.model_validate({"kind": kind, **self._details()}) if kind else None
+
+    @property
+    def outcome(self) -> Outcome | None:
+        unmeasured = self.kind is Kind.ERROR
+        return self._outcome("failed" if self.signature else "not-measured" if unmeasured else "sound")
+
+    @property
+    def is_noise(self) -> bool:
+        """It may be a fault, or only a model that is too chaotic to judge."""
+        return self.kind in (Kind.TOO_NOISY, Kind.LIMIT_TOO_WIDE, Kind.FLOOR_TOO_HIGH)
+
+    def _outcome(self, state: State, **more: Any) -> Outcome | None:
+        place = {"check": "twin", "subject": self.twin.kind} if self.twin else {"check": self.check}
+        fields = {**place, "state": state, "signature": self.signature, "standing": self.standing, **more}
+        return Outcome(**fields) if place["check"] else None
+
 
 # Each planned check, with what it found.
 Findings = Mapping[str, Sequence[Finding]]
+
+
+def each_finding(findings: Findings) -> Iterator[Finding]:
+    return (finding for found in findings.values() for finding in found)
 
 
 @dataclass(frozen=True)
@@ -82,8 +126,9 @@ class NotApplicable(Finding):
 
 @dataclass(frozen=True)
 class Skipped(Finding):
+    """The case needs other hardware."""
+
     requires: str
-    cause: str = ""
 
     @property
     def kind(self) -> Kind:
@@ -93,10 +138,33 @@ class Skipped(Finding):
 @dataclass(frozen=True)
 class Interrupted(Finding):
     failure: RunFailure
+    check: Check | None = field(default="run", kw_only=True)
 
     @property
     def kind(self) -> Kind:
+        if self.standing == "skipped":
+            return Kind.NOTHING_WRONG if self.twin else Kind.SKIPPED
+        if self.standing == "lost":
+            return Kind.ABILITY_LOST
         return {"crashed": Kind.CRASH, "hung": Kind.HANG}.get(self.failure.kind, Kind.ERROR)
+
+    def _details(self) -> dict[str, Any]:
+        assertion = self.failure.assertion
+        return {"signal": self.failure.signal, "assertion": assertion and assertion.text}
+
+    @property
+    def outcome(self) -> Outcome | None:
+        lack = self.failure.lack
+        return self._outcome("unsupported", lack=lack) if lack else super().outcome
+
+
+@dataclass(frozen=True)
+class Inputs(Finding):
+    """What the case was given, whether or not it ran."""
+
+    corpus: str
+    corpus_source: CorpusSource
+    identity: Identity
 
 
 @dataclass(frozen=True)
@@ -104,12 +172,10 @@ class Scored(Finding):
     """The case's own run, beside the baseline that it is held against."""
 
     trace: Trace
-    corpus: str | None = None
-    corpus_source: CorpusSource | None = None
-    identity: Identity | None = None
     provenance: Provenance | None = None
     tokens_per_second: float | None = None
     traits: Sequence[str] = ()
+    check: Check | None = field(default="run", kw_only=True)
     baseline_trace: Trace | None = None
     baseline: Baseline | None = None
 
@@ -121,6 +187,7 @@ class Scored(Finding):
 @dataclass(frozen=True)
 class Nonfinite(Finding):
     where: Literal["rerun", "twin", "node"]
+    check: Check | None = field(default="run", kw_only=True)
 
     @property
     def kind(self) -> Kind:
@@ -131,11 +198,15 @@ class Nonfinite(Finding):
 class Reran(Finding):
     reruns: Reruns
     allowed: float | None  # nats of scatter
+    check: Check | None = field(default="rerun", kw_only=True)
 
     @property
     def kind(self) -> Kind:
         tolerated = self.allowed and self.reruns.scatter is not None and self.reruns.scatter <= self.allowed
         return Kind.VARIANCE if self.reruns.differing and not tolerated else Kind.NOTHING_WRONG
+
+    def _details(self) -> dict[str, Any]:
+        return {"size": self.reruns.scatter}
 
 
 @dataclass(frozen=True)
@@ -149,11 +220,22 @@ class Hunted(Reran):
         return Kind.ROUNDING if self.reruns.differing else Kind.SAME_BITS
 
 
+Absence = Literal[
+    "missing",
+    "other-inputs",
+    "other-bytes",
+    "gpu-only",
+    "optional",
+    "expected-to-fail",
+    "did-not-run",
+    "unreadable",
+    "against-fails",
+]
+
+
 @dataclass(frozen=True)
 class NoBaseline(Finding):
-    reason: Literal[
-        "missing", "other-inputs", "other-bytes", "gpu-only", "newer", "unreadable", "against-fails"
-    ]
+    reason: Absence
     place: str = ""  # where it was looked for, or the name of the --against engine
     error: str = ""
     differences: Mapping[str, tuple[object, object]] | None = None  # then and now
@@ -162,8 +244,8 @@ class NoBaseline(Finding):
 
     @property
     def kind(self) -> Kind:
-        if self.reason == "newer":
-            return Kind.NO_BASELINE_YET
+        if self.reason in ("optional", "expected-to-fail", "did-not-run"):
+            return Kind.JUDGED_BY_ITSELF
         if self.reason in ("other-bytes", "gpu-only"):  # only because this is another machine
             return Kind.NO_BASELINE_HERE
         return Kind.NO_BASELINE if self.reason in ("missing", "other-inputs") else Kind.BASELINE_UNUSABLE
@@ -229,34 +311,58 @@ class Audited(Finding):
     """A sample of the run's ops, against exact arithmetic."""
 
     audit: Audit
-    wrong: Sequence[Reading]
     unjudged: Sequence[str]
     # Beside a reference of the same platform, by group: the method, or the error, then and now.
-    grown: Sequence[Growth] = ()
     new_methods: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     more_exact: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    check: Check | None = field(default="ops", kw_only=True)
 
     @property
     def judged(self) -> list[Reading]:
-        return [
-            each
-            for each in self.audit.readings
-            if not any(node.op in self.unjudged for node in each.nodes) or each in self.wrong
-        ]
+        return [each for each in self.audit.readings if not any(n.op in self.unjudged for n in each.nodes)]
+
+
+@dataclass(frozen=True)
+class WrongOp(Finding):
+    """The readings of one kind of op that are beyond their limits."""
+
+    readings: Sequence[Reading]
+    sample: Sample
+    foreign: bool  # its parameters are unlike the bundled engine's, so it may mean something else
+    older: bool = False  # that is because its engine is the older, so the doubt can be accepted as a failure
+    check: Check | None = field(default="ops", kw_only=True)
 
     @property
     def kind(self) -> Kind:
-        return Kind.WRONG_OP if self.wrong else Kind.ERROR_GREW if self.grown else Kind.NOTHING_WRONG
+        return Kind.DOUBTED_OP if self.foreign else Kind.WRONG_OP
+
+    def _details(self) -> dict[str, Any]:
+        worst = max(self.readings, key=lambda each: each.deviation.excess)
+        return {"size": worst.deviation.excess, "op": " + ".join(node.op for node in worst.nodes)}
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self._outcome(
+            "not-measured" if self.foreign and not self.older else "failed", subject=self.readings[0].group
+        )
+
+
+@dataclass(frozen=True)
+class ErrorGrew(Finding):
+    growth: Growth
+    check: Check | None = field(default="baseline", kw_only=True)
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.ERROR_GREW
+
+    def _details(self) -> dict[str, Any]:
+        return {"op": self.growth.worst.nodes[-1].op}
 
 
 @dataclass(frozen=True)
 class NotAudited(Finding):
-    cause: str
-    by_design: bool = False
-
-    @property
-    def kind(self) -> Kind:
-        return Kind.NOTHING_WRONG if self.by_design else Kind.NOT_AUDITED
+    """No device holds a whole operand under a split by tensor."""
 
 
 @dataclass(frozen=True)
@@ -266,12 +372,13 @@ class BaselineCompared(Finding):
     worst_tokens: Sequence[WorstToken] = ()
     control: Control | None = None
     gain: Audited | None = None  # set where it is nearer to exact than the --against engine
+    check: Check | None = field(default="baseline", kw_only=True)
 
     @property
     def kind(self) -> Kind:
         if self.compared is None or self.compared.same_bits:
             return Kind.SAME_BITS
-        if self.gain:
+        if self.gain or self.standing == "mended":
             return Kind.MORE_EXACT
         if self.compared.undecided:
             return Kind.LIMIT_TOO_WIDE
@@ -285,6 +392,7 @@ class TwinCompared(Finding):
     trace: Trace  # the twin's
     compared: Compared | None  # None where equal bits left nothing to measure
     control: Control | None = None
+    wrong_ops: Sequence[WrongOp] = ()  # of the twin's run
 
     @property
     def kind(self) -> Kind:
@@ -292,12 +400,9 @@ class TwinCompared(Finding):
             return Kind.TOO_NOISY
         return Kind.DISAGREEMENT if self.compared and self.compared.failed else Kind.TWIN_AGREES
 
-
-@dataclass(frozen=True)
-class TwinLeftOut(Finding):
-    """The model or the engine does not have that path."""
-
-    cause: str
+    def _details(self) -> dict[str, Any]:
+        assert self.compared is not None
+        return {"kind": "disagreement", "size": np.sqrt(np.square(self.compared.change.distance).mean())}
 
 
 @dataclass(frozen=True)
@@ -307,6 +412,7 @@ class Calibrated(Finding):
     ceiling_is_known: bool  # it holds for this backend, or the case sets it
     nonfinite: bool = False
     vouched: bool = False  # its ops are sound, so a floor over the ceiling is the model's own
+    check: Check | None = field(default="floor", kw_only=True)
 
     @property
     def kind(self) -> Kind:
@@ -315,6 +421,9 @@ class Calibrated(Finding):
         if self.floor.scatter > self.ceiling and not self.vouched:
             return Kind.FLOOR_TOO_HIGH if self.ceiling_is_known else Kind.TOO_NOISY
         return Kind.NOTHING_WRONG
+
+    def _details(self) -> dict[str, Any]:
+        return {"size": self.floor.scatter} if self.floor else {"kind": "nonfinite"}
 
 
 @dataclass(frozen=True)
@@ -340,19 +449,17 @@ class Offloaded(Finding):
 
 
 @dataclass(frozen=True)
-class OpDiffers(Finding):
-    """Seen by `locate`, which can find what the logits did not show."""
+class PassesNow(Finding):
+    """The failure that the suite declares had its chance, and did not show."""
 
-    other: str
-
-    @property
-    def kind(self) -> Kind:
-        return Kind.DISAGREEMENT
+    reason: str
 
 
 @dataclass(frozen=True)
 class PassesVaried(Finding):
     """Seen by `locate`, which reruns more often than `check`."""
+
+    check: Check | None = field(default="rerun", kw_only=True)
 
     @property
     def kind(self) -> Kind:

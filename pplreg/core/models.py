@@ -29,6 +29,7 @@ class ModelFacts:
     layers: int
     width: int
     heads: int
+    tokenizer: str  # a hash of the vocabulary and the architecture
 
     @property
     def may_fall_back_to_dense(self) -> bool:
@@ -67,6 +68,11 @@ class Quantizing:
     pure: bool  # every matrix gets that type, not llama.cpp's usual mix
     exact_embedding: bool
     importances: dict[str, Array]
+
+
+def needs_tables(file_type: str) -> bool:
+    """Its quantizer first lists the neighbours of each point of a large grid, which takes seconds."""
+    return file_type.startswith(("IQ1", "IQ2"))
 
 
 def weight_type(text: str) -> str:

@@ -1,6 +1,10 @@
-"""The ops of a graph, and their errors."""
+"""The ops of a graph, and the parts of their outputs."""
 
 from dataclasses import dataclass
+
+import numpy as np
+
+from pplreg.core.trace import Array
 
 
 @dataclass(frozen=True)
@@ -12,12 +16,10 @@ class Node:
     tensor: str
     layer: int | None
     weight_type: str | None
-    input_types: tuple[str, ...]
     shape: tuple[int, ...]
     backend: str
     masks: bool  # its output is a mask, or has one added
     layout: str  # its op, the count of its inputs, and its parameters
-    reads_previous: bool  # it takes the output of the op just before, so the two could be fused
 
     @property
     def has_parameters(self) -> bool:
@@ -25,12 +27,17 @@ class Node:
 
 
 @dataclass(frozen=True)
-class NodeError:
-    """How an op's output differs from the reference's, relative to the size of the latter."""
+class Patch:
+    """Some values of an op's output."""
 
-    overall: float
-    worst_row: float
-    gain: float  # the part of the error that is a plain scaling
-    rows: tuple[int, int]  # the first and last that are wrong
+    rows: tuple[int, int]  # the first and the last
     columns: tuple[int, int]
     count: int
+
+
+def patch_of(marked: Array) -> Patch | None:
+    """Of a mask of [row, column]."""
+    rows, columns = np.flatnonzero(marked.any(axis=1)), np.flatnonzero(marked.any(axis=0))
+    if not rows.size:
+        return None
+    return Patch((int(rows[0]), int(rows[-1])), (int(columns[0]), int(columns[-1])), int(marked.sum()))

@@ -16,7 +16,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 def later() -> Any:
-    """A field that format 1 began without. It is written only where it says something."""
+    """A field that is written only where it says something."""
     return Field(default=None, exclude_if=lambda value: value is None)
 
 
@@ -88,6 +88,7 @@ class EngineInfo(Record):
     libraries: str  # a hash of their content
     cpu_features: list[str]
     branch: str | None = later()
+    ggml: str | None = later()  # its version
 
     def __str__(self) -> str:
         commit = (
@@ -98,9 +99,12 @@ class EngineInfo(Record):
         return f"{self.name} ({details})"
 
 
-class Provenance(Record):
+class Setup(Record):
     platform: str
     engine: EngineInfo
+
+
+class Provenance(Setup):
     run: RunInfo
     tensor_types: dict[str, int]
 

@@ -13,12 +13,16 @@ from pplreg.core import offload, trace_codec
 from pplreg.core.audit import KnownRounding
 from pplreg.core.case import TwinKind
 from pplreg.core.changes import Changes
+from pplreg.core.errors import UsageError
 from pplreg.core.exploration import Exploration
+from pplreg.core.outcomes import Outcome, hides_the_case
 from pplreg.core.records import EngineInfo, Identity, NoiseFloor, Provenance, Record, later
 from pplreg.core.speed import Speed
 from pplreg.core.trace import Trace
 
-FORMAT = 1
+FORMAT = 2
+PASS, FAIL, USAGE, UNMEASURED, INTERRUPTED = 0, 1, 2, 125, 130
+_RAISED = ((UsageError, USAGE), (KeyboardInterrupt, INTERRUPTED), (BrokenPipeError, 141))
 _JUDGING = ("check", "refresh", "variance", "locate", "explore")
 
 
@@ -37,9 +41,7 @@ class Verdict(StrEnum):
 
     @property
     def exit_code(self) -> int:
-        if self in (Verdict.IDENTICAL, Verdict.EQUIVALENT, Verdict.SKIPPED):
-            return 0
-        return 125 if self in (Verdict.INCOMPARABLE, Verdict.ERROR) else 1
+        return exit_code(self)
 
 
 def _to_trace(value: Any) -> Trace:
@@ -94,7 +96,9 @@ class Parity(Record):
     at_fault: Literal["case", "twin", "both"] | None = None
 
 
-class Outcome(Record):
+class Variant(Record):
+    """The bits that some passes gave."""
+
     digest: str
     count: int
     threads: int
@@ -113,7 +117,7 @@ class Reruns(Record):
     differing: int = 0
     hangs: int = 0
     crashes: int = 0
-    outcomes: list[Outcome] = Field(default_factory=list)
+    outcomes: list[Variant] = Field(default_factory=list)
     pattern: Literal["race", "per-process", "first-pass", "state-leak"] | None = None
     first_chunk: int | None = None  # counted from 1
     first_position: int | None = None
@@ -170,6 +174,7 @@ class CaseResult(Record):
     ppl_error: float | None = None
     baseline_ppl: float | None = None
     chunks: list[Chunk] = Field(default_factory=list)
+    outcomes: list[Outcome] = Field(default_factory=list)
     evidence: list[str] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
     next_command: str | None = None
@@ -211,9 +216,16 @@ class CaseResult(Record):
 
     @property
     def exit_code(self) -> int:
-        if self.verdict is None or self.update or self.known:
-            return 0
-        return self.verdict.exit_code
+        return exit_code(self)
+
+    @property
+    def inherited(self) -> bool:
+        return any(each.standing == "inherited" for each in self.outcomes)
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether it was skipped, or a failure that is excused left nothing else to see."""
+        return self.verdict is Verdict.SKIPPED or bool(self.known and hides_the_case(self.outcomes))
 
     @property
     def left_on_cpu(self) -> list[str]:
@@ -249,6 +261,8 @@ class Rung(Record):
 
 Command = Literal["check", "refresh", "score", "variance", "locate", "ladder", "speed", "explore"]
 
+Narrowing = Literal["--quick", "--op", "--skip", "interrupted"]
+
 
 class Result(Record):
     format: int = FORMAT
@@ -261,6 +275,7 @@ class Result(Record):
     shard: tuple[int, int] | None = None
     planned: list[str] = Field(default_factory=list)  # the cases of all shards
     notes: list[str] = Field(default_factory=list)
+    errors: list[str] = Field(default_factory=list)  # what went wrong outside any case
     cases: list[CaseResult] = Field(default_factory=list)
     culprits: list[Culprit] = Field(default_factory=list)
     op_errors: list[OpError] = Field(default_factory=list)
@@ -268,7 +283,8 @@ class Result(Record):
     changes: Changes | None = later()
     speeds: list[Speed] | None = later()
     exploration: Exploration | None = later()
-    suite_size: int | None = later()  # set where -k left some of its cases out
+    suite_size: int | None = later()  # set where some of its cases were left out
+    partial: list[Narrowing] | None = later()  # what left them out, other than -k
 
     @model_validator(mode="after")
     def _every_case_is_judged(self) -> Self:
@@ -280,9 +296,15 @@ class Result(Record):
         return self
 
     @property
+    def interrupted(self) -> bool:
+        return "interrupted" in (self.partial or ())
+
+    @property
     def nothing_ran(self) -> bool:
         if self.exploration:
             return not self.exploration.judged
+        if self.command == "check":
+            return all(case.is_hidden for case in self.cases)
         return self.command != "speed" and all(case.verdict is Verdict.SKIPPED for case in self.cases)
 
     @property
@@ -299,10 +321,7 @@ class Result(Record):
 
     @property
     def exit_code(self) -> int:
-        codes = {case.exit_code for case in self.cases} | {speed.exit_code for speed in self.speeds or ()}
-        if 1 in codes:
-            return 1
-        return 125 if 125 in codes or self.nothing_ran or self.idle_gpus or self.untested else 0
+        return exit_code(self)
 
     def __repr_args__(self) -> list[tuple[str, object]]:
         verdicts = Counter(str(case.verdict or "scored") for case in self.cases)
@@ -320,6 +339,37 @@ class Result(Record):
     def to_json(self) -> str:
         unjudged = {index: {"verdict"} for index, case in enumerate(self.cases) if case.verdict is None}
         return self.model_dump_json(indent=1, exclude={"cases": unjudged}) + "\n"
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C, with the result of the cases that had finished."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__()
+        self.result = result.model_copy(update={"partial": [*(result.partial or ()), "interrupted"]})
+
+
+def exit_code(*parts: Result | CaseResult | Verdict | Speed | BaseException) -> int:
+    """Of every command, from its result and from whatever was raised. Only Ctrl-C outranks a failure."""
+    codes = set()
+    for part in parts:
+        match part:
+            case Result():
+                unmeasured = (
+                    part.errors or part.interrupted or part.nothing_ran or part.idle_gpus or part.untested
+                )
+                codes |= {exit_code(*part.cases, *(part.speeds or ())), UNMEASURED if unmeasured else PASS}
+            case CaseResult(verdict=verdict):
+                codes.add(exit_code(verdict) if verdict and not (part.update or part.known) else PASS)
+            case Speed(least=least) if least is not None and part.low < least:
+                codes.add(FAIL if part.high < least else UNMEASURED)
+            case Speed() | Verdict.IDENTICAL | Verdict.EQUIVALENT | Verdict.SKIPPED:
+                codes.add(PASS)
+            case Verdict():
+                codes.add(UNMEASURED if part in (Verdict.INCOMPARABLE, Verdict.ERROR) else FAIL)
+            case _:
+                codes.add(next((code for kind, code in _RAISED if isinstance(part, kind)), UNMEASURED))
+    return INTERRUPTED if INTERRUPTED in codes else min(codes - {PASS}, default=PASS)
 
 
 def chunks_of(trace: Trace, baseline: Trace | None = None) -> list[Chunk]:

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import xxhash
 
 from pplreg.core.audit import Sample
+from pplreg.core.errors import Lack, PplregError
 from pplreg.core.models import Model, ModelFacts, StoredTensor
 from pplreg.core.settings import Settings
 from pplreg.core.trace import Array, Trace
@@ -20,7 +21,7 @@ class Role(StrEnum):
     TESTED = "tested"
     AGAINST = "against"
     BUNDLED = "bundled"  # it quantizes and serves as the control, on the CPU
-    TRACED = "traced"  # the tested one, made to tell which changed code runs; its numbers are never used
+    TRACED = "traced"  # one that is made to tell which code runs; its numbers are never used
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class RunRequest:
     model: ModelFacts = field(compare=False)
     nudge: Nudge | None = None
     census: bool = False  # list which op ran on which backend
+    brief: bool = False  # leave out the later ones of many equal steps
     repeat: int = 0  # tells reruns apart from the first run, and from each other
     avoid_process: int | None = field(default=None, compare=False)
 
@@ -112,6 +114,13 @@ class Usage:
     device_bytes: int | None
 
 
+class Reach(NamedTuple):
+    """What a traced engine tells of one run."""
+
+    signs: frozenset[str] = frozenset()  # of the code that ran
+    shapes: frozenset[str] = frozenset()  # each an op and a hash of a node's parameters, types and layout
+
+
 @dataclass(frozen=True)
 class Run:
     trace: Trace
@@ -119,11 +128,16 @@ class Run:
     usage: Usage
     process: int | None = None  # None for one that was read from the cache
     repacked: bool = False  # some weights were laid out anew for the CPU
-    signs: frozenset[str] = frozenset()  # of the code that ran, from a traced engine
+    reach: Reach = field(default_factory=Reach)
 
     @property
     def tokens_per_second(self) -> float:
         return self.usage.tokens / max(self.usage.decode_seconds, 1e-9)
+
+
+class Assertion(NamedTuple):
+    text: str  # with its file but not its line, which any edit moves
+    of_the_model: bool  # a condition outside the backends, where architectures state what they need
 
 
 @dataclass(frozen=True)
@@ -134,3 +148,22 @@ class RunFailure:
     cause: str
     log: tuple[str, ...] = ()  # its last lines, after a crash or a hang
     chunks: range | None = None  # those being scored at the time
+    signal: str | None = None
+    assertion: Assertion | None = None
+    lack: Lack | None = None  # of an unsupported run, whose cause has the advice apart
+    advice: str = ""
+
+    @property
+    def is_death(self) -> bool:
+        return self.kind in ("crashed", "hung")
+
+    @property
+    def may_be_refusal(self) -> bool:
+        """An architecture may also assert what it needs of a model's sizes, before any kernel runs."""
+        return bool(self.lack or (self.assertion and self.assertion.of_the_model and self.chunks is None))
+
+
+class RunFailed(PplregError):
+    def __init__(self, failure: RunFailure) -> None:
+        super().__init__(failure.cause)
+        self.failure = failure

@@ -4,12 +4,15 @@ Every cache operation leaves each sequence with the very tokens, at the very pos
 gives it. So the same case without the operation is its twin.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate, cycle, pairwise, takewhile, zip_longest
 from typing import Literal
 
 from pplreg.core.settings import DRAFT, Settings
+
+_REPEATS = 8  # a GPU needs a few equal calls before it replays a recorded graph
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,8 @@ def _edited_prompt(settings: Settings, chunks: int, target: int) -> Iterator[Cal
             yield Edit("restore", target, spare)
 
 
-def script(settings: Settings, chunks: int) -> list[Call | Edit]:
+@lru_cache(maxsize=256)
+def script(settings: Settings, chunks: int) -> Sequence[Call | Edit]:
     """The steps for a batch of this many chunks. The last is always a call."""
     first, size, target = settings.first_scored, settings.ctx_size, settings.cache_sequence % chunks
     if settings.cache_op == "mixed":
@@ -103,3 +107,15 @@ def script(settings: Settings, chunks: int) -> list[Call | Edit]:
     prompt = _together(chunks, _pieces(0, first, settings.call_size))
     scored = _together(chunks, _steps(settings, settings.step or settings.call_size))
     return [*(_edited_prompt(settings, chunks, target) if settings.cache_op else prompt), *scored]
+
+
+def brief_script(settings: Settings, chunks: int) -> Sequence[Call | Edit]:
+    """It ends once the engine has been given the same sizes for some calls in a row."""
+    steps = script(settings, chunks)
+    sizes = [None if isinstance(step, Edit) else [len(span.tokens) for span in step] for step in steps]
+    for end in range(_REPEATS, len(steps)):
+        last = steps[end - _REPEATS]
+        scored = not isinstance(last, Edit) and all(span.scored(settings.first_scored) for span in last)
+        if scored and sizes[end - _REPEATS : end] == [sizes[end - 1]] * _REPEATS:
+            return steps[:end]
+    return steps

@@ -20,9 +20,3 @@ class Speed(Record):
     tokens_per_second: float
     against_tokens_per_second: float
     least: float | None = None  # the ratio that --max-slowdown allows
-
-    @property
-    def exit_code(self) -> int:
-        if self.least is None or self.low >= self.least:
-            return 0
-        return 1 if self.high < self.least else 125

@@ -48,6 +48,18 @@ class Trace:
         arrays = {name: array[list(chunks)] for name, array in self.arrays().items()}
         return Trace(self.first_position, tuple(self.digests[chunk] for chunk in chunks), **arrays)
 
+    def completed_by(self, whole: "Trace") -> "Trace":
+        """Of a brief run. The tokens that it did not reach are taken from a run that reached them all."""
+        assert self.fingerprints is not None and whole.fingerprints is not None
+        if (reached := self.fingerprints != 0).all():
+            return self
+        differing = (reached & (self.fingerprints != whole.fingerprints)).any(axis=1)
+        arrays = {name: array.copy() for name, array in whole.arrays().items()}
+        for name, array in arrays.items():
+            array[reached] = getattr(self, name)[reached]
+        digests = np.where(differing, self.digests, whole.digests).tolist()
+        return Trace(self.first_position, tuple(digests), **arrays)
+
     def logprobs_at(self, other: "Trace") -> Array:
         """Of the other's top tokens. One that this trace lacks is only taken to lie below those it has."""
         ids, logprobs = self.top_ids, self.top_logprobs

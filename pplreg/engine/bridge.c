@@ -28,15 +28,18 @@ bool pr_layout_matches(void) {
            model.split_mode == LLAMA_SPLIT_MODE_LAYER;
 }
 
+static bool traced;  // this process is asked which code ran, and on which shapes
+
 // Debug lines would crowd the cause of a crash out of the end of the log.
-static void on_log(enum ggml_log_level level, const char *text, void *traced) {
+static void on_log(enum ggml_log_level level, const char *text, void *unused) {
     static _Thread_local bool skipping;
     if (level != GGML_LOG_LEVEL_CONT) skipping = level == GGML_LOG_LEVEL_DEBUG;
     if (!skipping || (traced && strstr(text, "compiling pipeline"))) fputs(text, stderr);
 }
 
-void pr_start(const char *backend_folder, bool traced) {
-    llama_log_set(on_log, (void *)traced);
+void pr_start(const char *backend_folder, bool is_traced) {
+    traced = is_traced;
+    llama_log_set(on_log, NULL);
     if (ggml_backend_reg_count() == 0) ggml_backend_load_all_from_path(backend_folder);
     if (ggml_backend_reg_count() > 0) llama_backend_init();
 }
@@ -55,11 +58,11 @@ static int report_library(struct dl_phdr_info *info, size_t size, void *report) 
 void pr_each_library(on_text report) { dl_iterate_phdr(report_library, (void *)report); }
 #endif
 
-void pr_each_cpu_feature(on_text report) {
-    ggml_backend_reg_t cpu = ggml_backend_reg_by_name("CPU");
+void pr_each_feature(int device, on_text report) {
+    ggml_backend_reg_t backend = ggml_backend_dev_backend_reg(ggml_backend_dev_get(device));
     ggml_backend_get_features_t features =
-        cpu ? (ggml_backend_get_features_t)ggml_backend_reg_get_proc_address(cpu, "ggml_backend_get_features") : NULL;
-    for (struct ggml_backend_feature *f = features ? features(cpu) : NULL; f && f->name; f++) report(f->name);
+        (ggml_backend_get_features_t)ggml_backend_reg_get_proc_address(backend, "ggml_backend_get_features");
+    for (struct ggml_backend_feature *f = features ? features(backend) : NULL; f && f->name; f++) report(f->name);
 }
 
 struct pr_device {
@@ -418,9 +421,48 @@ static bool computes(struct ggml_tensor *tensor) {
            op != GGML_OP_PERMUTE && op != GGML_OP_TRANSPOSE && ggml_nelements(tensor) > 0;
 }
 
+static uint64_t mixed(uint64_t hash, const void *data, size_t size) {
+    for (size_t i = 0; i < size; i++) hash = (hash ^ ((const uint8_t *)data)[i]) * 0x100000001b3;
+    return hash;
+}
+
+// A hash of the node's op, parameters, types and sizes.
+static uint64_t kind_of(struct ggml_tensor *tensor, bool with_strides) {
+    const char *op = ggml_op_desc(tensor);
+    uint64_t hash = mixed(mixed(1, op, strlen(op)), tensor->op_params, sizeof tensor->op_params);
+    for (int i = -1; i < 8; i++) {
+        struct ggml_tensor *each = i < 0 ? tensor : tensor->src[i];
+        if (!each) continue;
+        hash = mixed(mixed(hash, each->ne, sizeof each->ne), &each->type, sizeof each->type);
+        if (with_strides) hash = mixed(hash, each->nb, sizeof each->nb);
+    }
+    return hash;
+}
+
+#define MAX_SHAPES 32749  // a prime, and far more than a case has
+static struct { const char *op; uint64_t kind; } shapes[MAX_SHAPES];
+
+static void note_shape(struct ggml_tensor *tensor) {
+    uint64_t kind = kind_of(tensor, true), at = kind % MAX_SHAPES;
+    for (int tries = 0; tries < MAX_SHAPES && shapes[at].op && shapes[at].kind != kind; tries++) at = (at + 1) % MAX_SHAPES;
+    shapes[at].op = ggml_op_desc(tensor);
+    shapes[at].kind = kind;
+}
+
+// Reports each as "OP hash".
+void pr_each_shape(on_text report) {
+    for (int at = 0; at < MAX_SHAPES; at++) {
+        char text[80];
+        if (!shapes[at].op) continue;
+        snprintf(text, sizeof text, "%s %llx", shapes[at].op, (unsigned long long)shapes[at].kind);
+        report(text);
+    }
+}
+
 // An evaluation callback that never stops the graph.
 bool pr_census_on_node(struct ggml_tensor *tensor, bool asking, void *unused) {
     if (!asking || !computes(tensor)) return !asking;
+    if (traced) note_shape(tensor);
     struct ggml_tensor *typed = tensor->op == GGML_OP_FLASH_ATTN_EXT ? tensor->src[1] : NULL;
     for (int i = 0; i < 4 && !typed; i++) {
         if (tensor->src[i] && is_weight(tensor->src[i])) typed = tensor->src[i];
@@ -440,7 +482,10 @@ bool pr_census_on_node(struct ggml_tensor *tensor, bool asking, void *unused) {
     return false;
 }
 
-void pr_census_clear(void) { census_size = 0; }
+void pr_census_clear(void) {
+    census_size = 0;
+    if (traced) memset(shapes, 0, sizeof shapes);
+}
 
 // Reports the op, the type and the buffer of each entry in turn.
 void pr_each_census_field(on_text report) {
@@ -455,11 +500,6 @@ struct pr_outline {
     int64_t tokens, largest;                       // the latter counts the values of a tensor that is no weight
     struct ggml_tensor *memory, *sources[8];       // the nodes whose output they are, or are a view of
 };
-
-static uint64_t mixed(uint64_t hash, const void *data, size_t size) {
-    for (size_t i = 0; i < size; i++) hash = (hash ^ ((const uint8_t *)data)[i]) * 0x100000001b3;
-    return hash;
-}
 
 static struct ggml_tensor *node_behind(struct ggml_tensor *tensor) {
     tensor = tensor && tensor->view_src ? tensor->view_src : tensor;
@@ -478,13 +518,10 @@ void pr_outline(struct ggml_tensor *tensor, struct pr_outline *out) {
     out->tokens = tensor->ne[tensor->op == GGML_OP_MUL_MAT ? 1 : 2];
     out->memory = node_behind(tensor);
     out->largest = tensor->op == GGML_OP_SET_ROWS ? 0 : ggml_nelements(tensor);
-    out->kind = mixed(mixed(1, out->op, strlen(out->op)), tensor->op_params, sizeof tensor->op_params);
-    for (int i = -1; i < 8; i++) {
-        struct ggml_tensor *each = i < 0 ? tensor : tensor->src[i];
-        if (i >= 0) out->sources[i] = node_behind(each);
-        if (!each) continue;
-        out->kind = mixed(mixed(out->kind, each->ne, sizeof each->ne), &each->type, sizeof each->type);
-        if (i >= 0 && out->sources[i] && ggml_nelements(each) > out->largest) out->largest = ggml_nelements(each);
+    out->kind = kind_of(tensor, false);
+    for (int i = 0; i < 8; i++) {
+        out->sources[i] = node_behind(tensor->src[i]);
+        if (out->sources[i] && ggml_nelements(tensor->src[i]) > out->largest) out->largest = ggml_nelements(tensor->src[i]);
     }
 }
 

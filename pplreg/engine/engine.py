@@ -2,14 +2,15 @@
 
 import re
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from pplreg.core.backends import GPU_BACKENDS
+from pplreg.core.backends import GPU_BACKENDS, backend_named
 from pplreg.core.errors import PplregError
 from pplreg.core.records import EngineInfo
-from pplreg.core.runs import Job
 from pplreg.core.trace import Array
 from pplreg.engine import native
 from pplreg.engine.build.contents import Contents
@@ -18,8 +19,6 @@ from pplreg.engine.devices import choose_gpus
 from pplreg.engine.machine import platform_name
 from pplreg.engine.protocol import Device, Inventory
 from pplreg.engine.worker import Variables, Worker
-
-EMULATED_DEVICES, _EMULATING = "GGML_CUDA_DEVICES", ("cuda", "rocm", "musa")
 
 
 class Engine:
@@ -30,10 +29,11 @@ class Engine:
         timeout: float,
         devices: tuple[str, ...] = (),
         tracers: tuple[Path, ...] | None = None,
+        timed: bool = False,
     ) -> None:
         self.build, self.timeout, self._asked, self.named_devices = build, timeout, backend, devices
         self.contents = Contents(build)
-        self._launch = replace(native.prepare(build), tracers=tracers)
+        self._launch = replace(native.prepare(build), tracers=tracers, timed=timed)
         self._lock, self._reading = threading.RLock(), threading.Lock()
         self._started: list[Worker] = []
         self._spare: list[Worker] = []  # started early, and not yet handed out
@@ -65,9 +65,6 @@ class Engine:
                     self._spare.remove(spare)
                     return spare
         return self._start(on_cpu, env)
-
-    def worker_for(self, job: Job) -> Worker:
-        return self.worker(job.backend == "cpu", job.env)
 
     def close(self) -> None:
         with self._lock:
@@ -109,6 +106,7 @@ class Engine:
             commit=build.commit,
             dirty=build.dirty,
             branch=build.branch,
+            ggml=self.inventory.ggml,
             libraries=self.contents.fingerprint,
             cpu_features=list(self.inventory.cpu_features),
         )
@@ -132,8 +130,9 @@ class Engine:
     @property
     def emulation(self) -> Variables:
         """What makes a lone GPU pass for two, where the engine has a way."""
-        able = len(self.gpus) == 1 and self.backend in _EMULATING and self.contents.holds(EMULATED_DEVICES)
-        return ((EMULATED_DEVICES, "2"),) if able and not self.named_devices else ()
+        name = backend_named(self.backend).emulated_by
+        alone = len(self.gpus) == 1 and not self.named_devices
+        return ((name, "2"),) if name and alone and self.contents.holds(name) else ()
 
     @property
     def idle_gpu_backends(self) -> list[str]:
@@ -150,20 +149,34 @@ class Engine:
     def platform_of(self, backend: str) -> str:
         return platform_name(self.inventory, None if backend == "cpu" else self.gpus[0])
 
-    def _text_worker(self) -> Worker:
-        if not (self._reader and self._reader.alive):
-            self._reader = self.worker(on_cpu=True)
-        return self._reader
+    def _takes_reader(self) -> bool:
+        """Whether the process that last read a text was still spare."""
+        with self._lock:
+            if is_spare := self._reader in self._spare:
+                self._spare = [each for each in self._spare if each is not self._reader]
+            return is_spare
+
+    @contextmanager
+    def _text_worker(self) -> Iterator[Worker]:
+        """It runs no kernel, so afterwards it is spare again, but the last to be handed out."""
+        with self._reading:
+            if not (self._reader and self._takes_reader() and self._reader.alive):
+                self._reader = self.worker(on_cpu=True)
+            try:
+                yield self._reader
+            finally:
+                with self._lock:
+                    self._spare.append(self._reader)
 
     def tokenize(self, model: Path, text: str, needed: int | None) -> Array:
-        with self._reading:
-            return self._text_worker().tokenize(model, text, needed)
+        with self._text_worker() as worker:
+            return worker.tokenize(model, text, needed)
 
     def spell(self, model: Path, runs: list[list[int]]) -> list[str]:
-        with self._reading:
-            return self._text_worker().spell(model, runs)
+        with self._text_worker() as worker:
+            return worker.spell(model, runs)
 
     def release_tokenizer(self) -> None:
         with self._reading:
-            if self._reader:
+            if self._reader and self._takes_reader():
                 self._reader.close()

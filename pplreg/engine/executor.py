@@ -1,36 +1,32 @@
 """Turns run requests into runs: each once, on any process of the pool."""
 
+import copy
 import math
-import re
-import threading
+import tempfile
 import time
 from collections.abc import Callable, Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pplreg.core.audit import Audit
 from pplreg.core.errors import PplregError
+from pplreg.core.once import Once
 from pplreg.core.records import Identity
-from pplreg.core.runs import AuditRequest, Role, Run, RunFailure, RunRequest
+from pplreg.core.runs import AuditRequest, Job, Role, Run, RunFailure, RunRequest
 from pplreg.engine.engine import Engine
 from pplreg.engine.machine import usable_cpus
 from pplreg.engine.pool import EnginePool, Lane, Need
-from pplreg.engine.supervisor import failure_of
+from pplreg.engine.supervisor import failure_of, short_of_memory
 from pplreg.engine.worker import Worker
 from pplreg.store import runs as cache
-from pplreg.store.files import digest_of, key_of
+from pplreg.store.files import cache_dir, digest_of, key_of
 
 _PROCESS_BYTES, _DRIVER_BYTES = 200 << 20, 600 << 20
 _LONG_PARAMETERS = 5e7
-_SHORT_OF_MEMORY = re.compile(
-    r"out of (\w+ )?memory|lack of memory|OutOf\w+Memory|to allocate|bad_alloc", re.I
-)
-
-
 T = TypeVar("T")
 
 
@@ -85,30 +81,32 @@ class Executor:
         engines: Callable[[Role], Engine],
         note: Callable[[str], None],
         cached_roles: Collection[Role],
-        fresh: bool = False,
     ) -> None:
-        """If it is `fresh`, it uses no process that has been started before it."""
-        self._since = time.monotonic() if fresh else -math.inf
-        self._pool, self.engines, self._note, self._cached_roles = pool, engines, note, cached_roles
-        self._lock = threading.Lock()
-        self._outcomes: dict[RunRequest | AuditRequest, Future[Any]] = {}
+        self._since = -math.inf
+        self.pool, self.engines, self._note, self._cached_roles = pool, engines, note, cached_roles
+        self._outcomes = Once[RunRequest | AuditRequest]()
         self._ahead = ThreadPoolExecutor(pool.capacity.jobs)
         # A GPU takes longer to switch between processes than to decode a token of a small model.
-        self._gpu_turn = threading.Lock()
+        self._turns = tempfile.NamedTemporaryFile(dir=cache_dir("scratch"))  # noqa: SIM115 (`stop` closes it)
+
+    def apart(self, fresh: bool = False) -> "Executor":
+        """One on the same pool that remembers no run. If `fresh`, it takes no process that has begun."""
+        other = copy.copy(self)
+        other._outcomes, other._since = Once(), time.monotonic() if fresh else -math.inf
+        return other
+
+    def process(self, engine: Engine, job: Job) -> Worker:
+        """A new one, for work that takes several calls in one context. The caller closes it."""
+        return self.pool.hold(Need(engine, job.backend == "cpu", job.settings.threads or 1, job.env))
 
     def _once(self, request: RunRequest | AuditRequest, work: Callable[[], T]) -> T | RunFailure:
-        """Safe from any thread. One that asks for work in progress waits for it."""
-        mine: Future[T | RunFailure] = Future()
-        with self._lock:
-            outcome: Future[T | RunFailure] = self._outcomes.setdefault(request, mine)
-        if outcome is mine:
+        def outcome() -> T | RunFailure:
             try:
-                mine.set_result(work())
+                return work()
             except (PplregError, OSError) as error:
-                mine.set_result(failure_of(error))
-            except BaseException as error:
-                mine.set_exception(error)
-        return outcome.result()
+                return failure_of(error)
+
+        return self._outcomes(request, outcome)
 
     def run(self, request: RunRequest) -> Run | RunFailure:
         return self._once(request, lambda: self._recall_or_run(request))
@@ -122,15 +120,13 @@ class Executor:
             self._ahead.submit(self.run, request)
 
     def stop(self) -> None:
-        self._pool.stop()
+        self.pool.stop()
         self._ahead.shutdown(cancel_futures=True)
+        self._turns.close()
 
     def release(self, weights: str) -> None:
         """Free the runs of a model that no further case uses."""
-        with self._lock:
-            self._outcomes = {
-                key: kept for key, kept in self._outcomes.items() if key.model.weights != weights
-            }
+        self._outcomes.forget(lambda request: request.model.weights == weights)
 
     def distrust(self, request: RunRequest) -> None:
         """Take a run that could not be repeated out of the cache."""
@@ -145,7 +141,7 @@ class Executor:
             (engine.contents.fingerprint, engine.platform_of(job.backend), engine.contents.environment()),
             (request.model.weights, request.tokens.digest, job.backend, job.devices, job.env),
             (Identity.settings_of(job.settings, job.adapter), job.settings.threads),
-            (request.batches, request.nudge, request.census, request.repeat),
+            (request.batches, request.nudge, request.census, request.repeat, request.brief),
         )
 
     def _recall_or_run(self, request: RunRequest) -> Run:
@@ -154,7 +150,7 @@ class Executor:
             self._note("the reference engine's figures come from the cache where they can")
             return kept
         lane = _lane(request, self.engines(request.role))
-        turn = self._gpu_turn if lane == "turns" else None
+        turn = Path(self._turns.name) if lane == "turns" else None
         run = self._on_pool(request, lane, lambda worker: worker.run(request, turn))
         if key and not run.trace.first_nonfinite():
             self._keep(partial(cache.save, key, run))
@@ -174,19 +170,18 @@ class Executor:
         try:
             save()
         except PplregError as error:
-            self._note(f"the reference engine's runs were not kept: {str(error).rpartition(': ')[2]}")
+            self._note(f"the reference engine's runs were not kept: {error.__cause__}")
 
     def _on_pool(self, request: RunRequest, lane: Lane, work: Callable[[Worker], T]) -> T:
         need = replace(need_of(request, self.engines(request.role)), lane=lane, started_after=self._since)
         try:
-            with self._pool.lease(need) as worker:
+            with self.pool.lease(need) as worker:
                 return work(worker)
         except PplregError as error:
-            failure = failure_of(error)
             # A stopped pool kills its processes, as a lack of memory does.
-            if self._pool.stopped or not _SHORT_OF_MEMORY.search(" ".join((failure.cause, *failure.log))):
+            if self.pool.stopped or not short_of_memory(error):
                 raise
         # The estimate may be too low, and a verdict must not depend on what else was loaded.
         self._note("a run was short of memory, so it was tried again with nothing else loaded")
-        with self._pool.lease(replace(need, alone=True)) as worker:
+        with self.pool.lease(replace(need, alone=True)) as worker:
             return work(worker)

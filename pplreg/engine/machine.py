@@ -2,8 +2,8 @@
 
 import math
 import os
-import platform
 import re
+import resource
 import subprocess
 import sys
 from contextlib import suppress
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from pplreg.core.backends import architecture
 from pplreg.engine.protocol import Device, Inventory
 
 # Build options and x86 extensions that choose no kernel of their own: they do not make another platform.
@@ -52,12 +53,15 @@ def available_memory() -> int:
     return available
 
 
+def memory_for_this_process() -> int:
+    """What is free, within the limit that `ulimit -v` sets."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    room = math.inf if limit == resource.RLIM_INFINITY else limit - psutil.Process().memory_info().vms
+    return int(max(0, min(available_memory(), room)))
+
+
 def slug(text: str) -> str:
     return re.sub(r"[^a-z0-9_]+", "-", text.lower()).strip("-")
-
-
-def architecture() -> str:
-    return {"aarch64": "arm64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine().lower())
 
 
 def platform_name(inventory: Inventory, gpu: Device | None) -> str:

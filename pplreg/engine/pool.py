@@ -1,9 +1,9 @@
 """Shares the machine's cores and memory among engine processes, which it keeps for the next run."""
 
-import itertools
 import math
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
@@ -54,11 +54,11 @@ class EnginePool:
 
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
-        self._changed = threading.Condition()
-        self._tickets = itertools.count()
-        self._waiting: dict[int, Need] = {}
+        self._lock = threading.Lock()
+        self._waiting: dict[Future[Worker], Need] = {}
         self._busy: dict[Worker, Need] = {}
         self._idle: dict[Worker, Need] = {}  # with what each last held, the longest idle first
+        self._held: list[Worker] = []
         self._stopped = False
 
     @property
@@ -67,37 +67,58 @@ class EnginePool:
 
     @contextmanager
     def lease(self, need: Need) -> Iterator[Worker]:
-        with self._changed:
-            self._waiting[ticket := next(self._tickets)] = need
+        granted: Future[Worker] = Future()
+        try:
+            with self._lock:
+                self._waiting[granted] = need
+                self._grant()
+            yield granted.result()
+        finally:
+            with self._lock:
+                if not self._waiting.pop(granted, None) and granted.done() and not granted.exception():
+                    self._give_back(granted.result())
+                self._grant()
+
+    def _give_back(self, worker: Worker) -> None:
+        need = self._busy.pop(worker)
+        if self._stopped:
+            worker.close()
+        elif worker.alive:
+            self._idle[worker] = need
+
+    def _grant(self) -> None:
+        """It wakes only the threads that get a process. Dozens may be waiting."""
+        while granted := next(iter(self._waiting), None) if self._stopped else self._next():
+            need = self._waiting.pop(granted)
             try:
-                self._changed.wait_for(lambda: self._stopped or self._next() == ticket)
                 if self._stopped:
                     raise PoolStopped("the run was stopped")
-                worker = self._take(need)
-                self._busy[worker] = need
-            finally:
-                del self._waiting[ticket]
-                self._changed.notify_all()
-        try:
-            yield worker
-        finally:
-            with self._changed:
-                del self._busy[worker]
-                if self._stopped:
-                    worker.close()
-                elif worker.alive:
-                    self._idle[worker] = need
-                self._changed.notify_all()
+                self._busy[worker := self._take(need)] = need
+            except (PplregError, OSError) as error:
+                granted.set_exception(error)
+            else:
+                granted.set_result(worker)
+
+    def hold(self, need: Need) -> Worker:
+        """A new process that is the caller's until it closes it, so it waits for no turn."""
+        with self._lock:
+            if self._stopped:
+                raise PoolStopped("the run was stopped")
+            while self._idle and self.capacity.jobs == 1:  # a large model must not be loaded twice
+                self._idle.popitem()[0].close()
+            worker = need.engine.worker(need.on_cpu, need.env)
+            self._held = [*(other for other in self._held if other.alive), worker]
+            return worker
 
     def stop(self) -> None:
         """End every run, and refuse further ones."""
-        with self._changed:
+        with self._lock:
             self._stopped = True
-            for worker in (*self._busy, *self._idle):
+            for worker in (*self._busy, *self._idle, *self._held):
                 worker.kill()
             while self._idle:
                 self._idle.popitem()[0].close()
-            self._changed.notify_all()
+            self._grant()
 
     def _has_memory(self, needs: list[Need]) -> bool:
         return (
@@ -124,7 +145,7 @@ class EnginePool:
             return False
         return sum(other.lane == need.lane for other in on_gpu) < MOST_ON_A_GPU[need.lane]
 
-    def _next(self) -> int | None:
+    def _next(self) -> Future[Worker] | None:
         """In turn, but those for the GPU first: they hold few cores, and cases wait for several of them."""
         eligible = (ticket for ticket, need in self._waiting.items() if self._lane_has_room(need))
         first = min(eligible, key=lambda ticket: self._waiting[ticket].on_cpu, default=None)

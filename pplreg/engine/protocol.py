@@ -1,14 +1,18 @@
 """The plain values that pass between the supervisor and its child."""
 
+import re
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from pplreg.core.nodes import Node, NodeError
+from pplreg.core.backends import BACKENDS, Rounds, backend_named
+from pplreg.core.nodes import Node, Patch
+from pplreg.core.runs import Reach, RunInfo, Usage
 from pplreg.core.trace import Array
 
-Message = Literal["alive", "batch", "result", "error", "unsupported", "fault"]
+SHORT_OF_MEMORY = re.compile(r"out of (\w+ )?memory|OutOf\w*Memory|to allocate|bad_alloc", re.I)  # in a log
+Message = Literal["alive", "opened", "batch", "result", "error", "fault"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Launch:
     reducer: Path
     features: frozenset[str]  # the optional parts of the API that the headers have
     tracers: tuple[Path, ...] | None = None  # of a traced engine; Metal needs none, as its log tells
+    timed: bool = False  # its threads wait for each other as they would in llama.cpp's own programs
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Device:
     backend: str  # cpu, blas, cuda, metal, vulkan, ...
     is_gpu: bool
     integrated: bool = False
+    features: tuple[str, ...] = ()  # as its backend lists them, for all its devices together
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,18 @@ class Inventory:
     devices: tuple[Device, ...]
     cpu_features: tuple[str, ...]
     libraries: tuple[str, ...] = ()  # those of the engine that are loaded, as ggml-base
+    ggml: str | None = None  # its version, which ggml before July 2025 does not tell
+
+    def rounds(self, backend: str) -> Rounds:
+        features = {name for device in self.devices if device.backend == backend for name in device.features}
+        return backend_named(backend).rounds_with(features)
+
+
+class Ran(NamedTuple):
+    info: RunInfo
+    usage: Usage
+    repacked: bool
+    reach: Reach
 
 
 @dataclass(frozen=True)
@@ -47,8 +65,6 @@ class Watch:
     find_nonfinite: bool = False
     expected: dict[str, int] | None = None  # the digest of each output in an earlier pass
     capture: str | None = None  # the node whose output to return; by default the first that varied
-    send_to: Path | None = None  # a pipe that takes each output
-    receive_from: Path | None = None  # a pipe that gives the reference's outputs
     marker: Path | None = None  # a file that holds the last node started, and survives a crash
 
 
@@ -60,8 +76,7 @@ class Sighting:
     digests: dict[str, int] = field(default_factory=dict)
     varied: Node | None = None
     output: Array | None = None
-    nonfinite: tuple[Node, NodeError | None] | None = None
-    errors: list[tuple[Node, NodeError]] = field(default_factory=list)
+    nonfinite: tuple[Node, Patch | None] | None = None
 
 
 SHARED = "meta"  # the buffers of a split by tensor, whose names do not tell their devices
@@ -76,4 +91,4 @@ def backend_of(name: str) -> str:
     if not name or name.startswith(("cpu", "amx")) or name.endswith("host"):
         return "cpu"
     base = name.split("_")[0].rstrip("0123456789")
-    return {"mtl": "metal", "hip": "rocm"}.get(base, base)
+    return next((own for own, backend in BACKENDS.items() if backend.registry == base), base)

@@ -3,12 +3,13 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pplreg.core.audit import Audit
+from pplreg.core.backends import HIDE_GPUS
 from pplreg.core.errors import PplregError
 from pplreg.core.models import Quantizing
 from pplreg.core.runs import AuditRequest, Job, Run, RunInfo, RunRequest, Usage
@@ -17,12 +18,14 @@ from pplreg.engine.protocol import Launch
 from pplreg.engine.supervisor import Child, EngineDied
 
 Variables = tuple[tuple[str, str], ...]
-HIDE_GPUS = {
-    "CUDA_VISIBLE_DEVICES": "-1",
-    "HIP_VISIBLE_DEVICES": "-1",
-    "GGML_VK_VISIBLE_DEVICES": "",
-    "GGML_DISABLE_VULKAN": "1",
-}
+# By default OpenMP's threads spin for milliseconds at each op. On a busy machine, they do so in the time
+# of the very thread that they wait for. GCC's runtime reads the first variable, and LLVM's the second.
+_BRIEF_SPIN = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "20us"}
+
+
+def _waiting(env: Variables) -> dict[str, str]:
+    chosen = {"OMP_WAIT_POLICY", *_BRIEF_SPIN} & {*os.environ, *dict(env)}
+    return {} if chosen else _BRIEF_SPIN
 
 
 @contextmanager
@@ -39,8 +42,8 @@ class Worker(Child):
     def __init__(self, launch: Launch, on_cpu: bool, env: Variables, timeout: float) -> None:
         cupti = next((path for path in launch.tracers or () if path.name.startswith("cuda")), None)
         injected = {"CUDA_INJECTION64_PATH": str(cupti)} if cupti else {}
-        super().__init__(launch, {**dict(env), **(HIDE_GPUS if on_cpu else injected)}, timeout)
-        self._traced = launch.tracers is not None
+        waiting = {} if launch.timed else _waiting(env)
+        super().__init__(launch, {**waiting, **dict(env), **(HIDE_GPUS if on_cpu else injected)}, timeout)
         self.on_cpu, self.env, self.started = on_cpu, env, time.monotonic()
 
     def tokenize(self, model: Path, text: str, needed: int | None) -> Array:
@@ -59,7 +62,9 @@ class Worker(Child):
 
     def open(self, job: Job, **options: Any) -> RunInfo:
         """Make a fresh context."""
-        info: RunInfo = self.call("open", job, **options)
+        return self._without_our_variables(self.call("open", job, **options), job)
+
+    def _without_our_variables(self, info: RunInfo, job: Job) -> RunInfo:
         ours = {"GGML_NO_BACKTRACE"} - set(os.environ) - set(dict(job.env))
         ours |= set(HIDE_GPUS) if self.on_cpu else set()
         return replace(info, env={name: value for name, value in info.env.items() if name not in ours})
@@ -82,7 +87,7 @@ class Worker(Child):
         try:
             answer = self.call(method, *arguments, on_batch=receive)
         except EngineDied as death:
-            death.chunks = batches[min(gathered.parts, len(batches) - 1)]
+            death.chunks = None if self.opening else batches[min(gathered.parts, len(batches) - 1)]
             raise
         return gathered.trace(), answer
 
@@ -110,13 +115,11 @@ class Worker(Child):
             raise
         return found
 
-    def run(self, request: RunRequest, turn: AbstractContextManager[object] | None = None) -> Run:
-        """`turn` is held while it decodes."""
-        info = self.open(request.job, nudge=request.nudge, census=request.census)
-        with turn or nullcontext():
-            trace, usage = self.score(request.tokens.ids, request.batches, likely=True)
-        ops, repacked = self.call("census")
-        signs = self.call("signs") if self._traced else frozenset()
-        return Run(
-            trace, replace(info, ops=ops) if request.census else info, usage, self.pid, repacked, signs
-        )
+    def run(self, request: RunRequest, turns: Path | None = None) -> Run:
+        self.opening = True
+        try:
+            trace, ran = self.collect(request.batches, "run", request, turns)
+        finally:
+            self.opening = False
+        info = self._without_our_variables(ran.info, request.job)
+        return Run(trace, info, ran.usage, self.pid, ran.repacked, ran.reach)

@@ -11,7 +11,7 @@ from pplreg.exact import rounding
 from pplreg.exact.call import Call, spread, tiled
 
 _MOST_HEADS, _MOST_PRODUCTS = 4, 1 << 25
-_NEIGHBOURS, _SECTIONS, _INTERLEAVED = 0, 8, 40  # RoPE's modes, but for that of two halves
+_NEIGHBOURS, _SECTIONS, _INTERLEAVED = 0, 8, 40  # RoPE's modes; any other pairs the two halves of a head
 
 
 def _slopes(heads: int, max_bias: float) -> Array:
@@ -56,7 +56,7 @@ def _attend(call: Call) -> tuple[Array, Array]:
 
     @cache
     def visible(stream: int, plane: int) -> tuple[Array, Array, Array]:
-        """The rest of the cache may hold anything."""
+        """The cells that some token sees, their bias, and each token's count. Others may hold anything."""
         listed = np.arange(keys.shape[2]) if cells is None else cells[0, 0, stream]
         bias = np.where(listed < 0, -np.inf, np.zeros((tokens.size, 1)))
         bias += mask[stream % mask.shape[0], plane, tokens] if mask else 0
@@ -120,7 +120,7 @@ def lightning_indexer(call: Call) -> Array:
 
 
 def indexer_cancellation(call: Call) -> Array:
-    """The heads' scores may cancel. The error of queries and keys in half precision does not."""
+    """The error of queries and keys in half precision, which stays where the heads' scores cancel."""
     queries, keys, weights = (np.square(each) for each in (call[0], call[1][:, :, 0], call[2][:, 0]))
     squares = np.einsum("sthd,sth->std", queries, weights) @ keys.mT
     return np.asarray(rounding.MARGIN * 2 * rounding.HALF * np.sqrt(squares[:, None]))
@@ -148,8 +148,8 @@ def _yarn_blend(call: Call, pairs: int) -> Array:
 
 
 def rope_rounding(call: Call) -> float:
-    """An angle is kept in single precision, and a GPU's sine is rough."""
-    return float(1e-4 + 2e-7 * np.abs(call[1]).max() + 5e-4 * call.half_arithmetic)
+    """An angle is kept in single precision, so its error grows with the position."""
+    return float(1e-4 + 2e-7 * np.abs(call[1]).max() + rounding.allowance(call).sine)
 
 
 def rope(call: Call) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pplreg.core.backends import NO_WAYS, Rounds
 from pplreg.core.trace import Array
 
 
@@ -38,9 +39,9 @@ class Call:
     parameters: bytes
     shape: tuple[int, ...]  # of the output
     type: str = "f32"
-    backend: str = "x86"  # that stands for the CPUs whose kernels never compute in half precision
+    rounds: Rounds = NO_WAYS  # of the device that ran it
     effort: int = 1  # multiplies the part of a large op that is computed
-    kept: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
+    kept: dict[str, Any] = field(default_factory=dict, init=False, compare=False)  # results, for reuse
 
     def operand(self, at: int) -> Operand:
         source = self.sources[at]
@@ -61,11 +62,6 @@ class Call:
     def reals(self) -> list[float]:
         return list(map(float, np.frombuffer(self.parameters, np.float32)))
 
-    @property
-    def half_arithmetic(self) -> bool:
-        """Whether its kernel may add up in half precision, and take the hardware's rough functions."""
-        return self.backend != "x86"
-
 
 def tiled(values: Array, shape: tuple[int, ...]) -> Array:
     """ggml's broadcast, which repeats a whole tensor wherever its size divides the other's."""
@@ -73,9 +69,9 @@ def tiled(values: Array, shape: tuple[int, ...]) -> Array:
 
 
 def spread(count: int, affordable: int, edge: int = 1) -> Array:
-    """All of `count` places, or about so many, with some at either end, where partial tiles are."""
-    places = np.arange(count)
+    """About `affordable` of `count` indices, and `edge` more at either end, where the partial tiles are."""
+    indices = np.arange(count)
     if count <= affordable + 2 * edge:
-        return places
-    # An odd stride meets every place within a tile.
-    return np.union1d(places[:: count // max(affordable, 1) | 1], [places[:edge], places[-edge:]])
+        return indices
+    # An odd stride meets every position within a tile.
+    return np.union1d(indices[:: count // max(affordable, 1) | 1], [indices[:edge], indices[-edge:]])

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from pplreg.core.audit import Deviation, Rounding
+from pplreg.core.backends import Rounds
 from pplreg.core.trace import Array
 from pplreg.exact import products, rounding
 from pplreg.exact.call import Call, Operand
@@ -16,8 +17,8 @@ from pplreg.exact.deviation import Expectation, Gap, row_sizes
 from pplreg.exact.table import DEFINITIONS
 
 _EXPLAINED = 0.1  # no other method is tried once so small a share of the error is left
-_WELL_WITHIN, _NEAR = 0.3, 0.6  # of the excess
-# In sound errors. Each is tried with both signs, and the last reaches a clamp that is some way off.
+_WELL_WITHIN, _NEAR = 0.3, 0.6  # an excess over these calls for a closer, dearer estimate of the sound error
+# How far earlier steps are perturbed, in sound errors. The largest reaches a clamp that is some way off.
 _SHAKES = (1, 1, 1, 3)
 _NEAR_TIE = 4e-6
 _UNROUNDED, _HALF_SUMS = "unrounded", "16-bit sums"
@@ -68,7 +69,7 @@ class _Evaluation:
         self.calls: list[Call] = []
         self.exact: list[Array] = []
         self._memory: dict[int, Array] = {}
-        self._read: dict[int, Array] = {}  # of an order, the places that later steps read
+        self._read: dict[int, Array] = {}  # of an argsort, the indices that later steps read
         self._copied: dict[int, Array] = {}  # of a scan, the states that go on to the cache
         needed = {view.step for step in steps for view in (*step.views.values(), step.written) if view}
         for at, step in enumerate(steps):
@@ -148,7 +149,7 @@ def _explained(gap: Gap, call: Call) -> tuple[Array, Rounding | None]:
     left = gap.size(best)
     if left < _EXPLAINED * usual / 4 and whole < usual / 4:
         method = _UNROUNDED
-    if call.half_arithmetic and left < gap.size(gap.scaled(products.half_sums_error(call))):
+    if Rounds.HALF_SUMS in call.rounds and left < gap.size(gap.scaled(products.half_sums_error(call))):
         method, left = (_HALF_SUMS if left > whole / 2 > usual / 8 else method), 0
     if call.operand(0).type in rounding.WITH_ROUNDED_SUMS:
         best = gap.without_row_offsets(best)
@@ -206,7 +207,7 @@ class Chain:
         return passed
 
     def _independent_values(self, at: int, carried: Mapping[int, Array], whole: Array) -> float:
-        """A step's few errors may be spread over many outputs, as a gate's are. By Satterthwaite's rule."""
+        """How many independent errors the output has, by Satterthwaite's rule. One gate's may scale a row."""
         shares = {step: np.nan_to_num(np.square(error / whole)).mean() for step, error in carried.items()}
         passed = self._values_passed_on(at)
         return float(1 / np.sum([share**2 / passed[step] for step, share in shares.items()]))

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pplreg.core.audit import Deviation, Symptom
+from pplreg.core.audit import Deviation, ErrorPattern
 from pplreg.core.trace import Array
 
 _LOWEST = -1e37  # a kernel may write the lowest float in place of minus infinity
 _WRONG = 1e12  # times the sound error, for a value that is not even finite
 _TILE = 16
 _CHANCE = 5  # standard errors
-_FEW_VALUES, _USUAL_SHARE = 32, 0.5  # of the sound error
-_IN_ONE_PLACE = 2  # a row or a tail may take another kernel, and its size is less well predicted
+_FEW_VALUES = 32
+_USUAL_SHARE = 0.5  # a sound kernel's usual error, as a share of the most that is sound
+_IN_ONE_PART = 2  # a row or tile may err so much more: its error is harder to predict, or its kernel another
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Expectation:
 
 
 def row_sizes(exact: Array) -> Array:
-    """A value is as exact as its row allows. Rows near zero are given a floor."""
+    """What each value's error is relative to: its own size or its row's, with a floor for rows near zero."""
     finite = np.where(np.abs(exact) < -_LOWEST, exact, 0)
     sampled = np.maximum((~np.isnan(exact)).sum(-1, keepdims=True), 1)
     sizes = np.sqrt(np.square(finite).sum(-1, keepdims=True) / sampled)
@@ -34,7 +35,7 @@ def row_sizes(exact: Array) -> Array:
 
 
 def _limit(count: Array | int) -> Array:
-    return np.asarray(_IN_ONE_PLACE * (1 + 4 / np.sqrt(np.maximum(count, 1))))
+    return np.asarray(_IN_ONE_PART * (1 + 4 / np.sqrt(np.maximum(count, 1))))
 
 
 def _tiles(values: Array) -> Array:
@@ -77,9 +78,9 @@ class Gap:
     def freedom(self) -> float:
         return max(1.0, min(self._expectation.freedom, self._independent))
 
-    def _structure(self) -> dict[Symptom, float]:
+    def _structure(self) -> dict[ErrorPattern, float]:
         squares, judged = np.square(self.values), self._judged
-        parts: dict[Symptom, tuple[Array, Array]] = {
+        parts: dict[ErrorPattern, tuple[Array, Array]] = {
             "row": (squares.sum(1), judged.sum(1)),
             "column": (squares.sum(0), judged.sum(0)),
             "tile": (_tiles(squares), _tiles(judged)),
@@ -100,11 +101,11 @@ class Gap:
         # Coarse rounding flushes small values to zero, which shrinks a row by the square of its error.
         sound_gain = self._expectation.sound_gain + 2 * scatter**2 + _CHANCE * scatter / self.freedom**0.5
         size, magnitudes = self.size(self.values), np.abs(self.values)
-        excess: dict[Symptom, float] = {
+        excess: dict[ErrorPattern, float] = {
             "gain": abs(gain) / max(sound_gain, 1e-12),
             "size": size / (1 + _CHANCE / math.sqrt(2 * self.freedom)),
         }
-        if (peak := float(magnitudes.max())) > _IN_ONE_PLACE:
+        if (peak := float(magnitudes.max())) > _IN_ONE_PART:
             excess |= self._structure() | {"value": peak / float(_limit(1))}
         symptom = max(excess, key=excess.__getitem__)
         spans: tuple[tuple[int, int] | None, ...] = (None, None)
@@ -113,8 +114,8 @@ class Gap:
         return Deviation(size / exact_size, gain, max(excess.values()), symptom, spans[0], spans[1])
 
     def _described(
-        self, large: Array, scaling: bool, symptom: Symptom
-    ) -> tuple[Symptom, tuple[tuple[int, int], tuple[int, int]]]:
+        self, large: Array, scaling: bool, symptom: ErrorPattern
+    ) -> tuple[ErrorPattern, tuple[tuple[int, int], tuple[int, int]]]:
         """What a reader would call it, which need not be the measure that it exceeds most."""
         rows, columns = np.flatnonzero(large.any(1)), np.flatnonzero(large.any(0))
         few_rows, few_columns = (

@@ -6,6 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pplreg.core.trace import Array
 from pplreg.exact.call import Call, Operand, tiled
 from pplreg.exact.deviation import row_sizes
+from pplreg.exact.rounding import Allowance, allowance
 
 
 def copy(call: Call) -> Array:
@@ -23,9 +24,9 @@ def get_rows(call: Call) -> Array:
 
 
 def decoding_error(call: Call, exact: Array) -> Array:
-    """A GPU may work out a quantized value in half precision."""
-    rough = call.half_arithmetic and call.operand(0).type not in ("f32", "f16", "bf16", "i32")
-    return (1e-3 if rough else 1e-6) * row_sizes(exact)
+    """Only quantized values need arithmetic to be read."""
+    plain = call.operand(0).type in ("f32", "f16", "bf16", "f8_e4m3", "i32")
+    return (Allowance() if plain else allowance(call)).decoding * row_sizes(exact)
 
 
 def set_rows(call: Call) -> Array:

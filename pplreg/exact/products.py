@@ -79,12 +79,13 @@ def sound_error(call: Call, exact: Array) -> Array:
     variance = variance + _CANCELLED**2 * own.times(largest.astype(float), energy.astype(float))
     if own.type in rounding.WITH_ROUNDED_SUMS:
         variance = variance + own.times(*rounding.offsets_and_sums(weights, x))
-    of_sums = rounding.relative_rounding(call, own.type, x.shape[-1]) * exact
-    underflow = 2.0**-24 * call.half_arithmetic
+    of_sums = rounding.relative_rounding(call, x, own.type) * exact
+    underflow = rounding.allowance(call).underflow
     return np.asarray(rounding.MARGIN * np.sqrt(variance + np.square(of_sums)) + underflow)
 
 
 def half_sums_error(call: Call) -> Array:
+    """The most that adding up in half precision explains."""
     own = Product.of(call)
     weights, x = own.singles
     size = np.sqrt(own.times(np.square(weights), np.square(x)) + np.square(call.kept["exact"]))

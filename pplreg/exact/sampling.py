@@ -8,7 +8,7 @@ from itertools import groupby
 from pplreg.core.audit import Sample
 from pplreg.core.script import Call, Edit
 from pplreg.exact.rounding import STORABLE
-from pplreg.exact.table import DEFINITIONS, Place
+from pplreg.exact.table import DEFINITIONS, Placing
 
 # In values. Of a heavy op only a sample is widened and computed.
 _LARGEST, _LARGEST_HEAVY = 1 << 23, 1 << 27
@@ -17,11 +17,11 @@ _MOST_VALUES = 1 << 25  # beyond the first of each kind, and for each unit of ef
 
 @dataclass(frozen=True)
 class Entry:
-    """A node that computes. Others are known by their place in the list of these."""
+    """A node that computes. It refers to other nodes by their index in the list of entries."""
 
-    call: int  # of the engine
-    piece: int  # of one graph on one device, within which a node's output is kept for its readers
-    asked: int  # its place among all the nodes of that call
+    call: int  # the number of the decoding call that ran it
+    piece: int  # numbers the parts of a graph that run on one device; outputs stay in memory within a part
+    asked: int  # its index among all the nodes of that call
     op: str
     type: str
     kind: int
@@ -32,14 +32,14 @@ class Entry:
     sources: tuple[int | None, ...]
 
     @property
-    def place(self) -> Place | None:
+    def role(self) -> Placing | None:
         """None where it cannot be judged."""
         definition = DEFINITIONS.get(self.op)
         if not definition or self.type not in STORABLE:
             return None
-        if self.largest > (_LARGEST_HEAVY if definition.place == "heavy" else _LARGEST):
+        if self.largest > (_LARGEST_HEAVY if definition.role == "heavy" else _LARGEST):
             return None
-        return "alone" if self.op == "CPY" and self.type in ("i32", "i64") else definition.place
+        return "alone" if self.op == "CPY" and self.type in ("i32", "i64") else definition.role
 
 
 def calls_to_audit(steps: Sequence[Call | Edit]) -> tuple[set[int], set[int]]:
@@ -64,11 +64,11 @@ def _may_go_on(graph: Sequence[Entry], start: int, at: int) -> bool:
 
 
 def _light_runs(graph: Sequence[Entry]) -> Iterator[range]:
-    for light, members in groupby(range(len(graph)), lambda at: graph[at].place in ("pointwise", "light")):
-        places = list(members)
-        start = places[0]
-        for at in (*places[1:], places[-1] + 1) if light else ():
-            if at > places[-1] or not _may_go_on(graph, start, at):
+    for light, members in groupby(range(len(graph)), lambda at: graph[at].role in ("pointwise", "light")):
+        indices = list(members)
+        start = indices[0]
+        for at in (*indices[1:], indices[-1] + 1) if light else ():
+            if at > indices[-1] or not _may_go_on(graph, start, at):
                 yield range(start, at)
                 start = at
 
@@ -80,12 +80,12 @@ def _with_epilogue(graph: Sequence[Entry], start: int) -> range:
         entry, first = graph[at], graph[start]
         if not _may_go_on(graph, start, at):
             break
-        if entry.place == "pointwise" and any(
+        if entry.role == "pointwise" and any(
             source is not None and source >= start for source in entry.sources
         ):
             second = None if "GLU" in entry.op else second
             end = end if second else at + 1
-        elif entry.place == "heavy" and not second and end == at and _shares_activations(first, entry):
+        elif entry.role == "heavy" and not second and end == at and _shares_activations(first, entry):
             second = at
         else:
             break
@@ -100,8 +100,8 @@ def _shares_activations(first: Entry, second: Entry) -> bool:
 
 def _candidates(graph: Sequence[Entry], whole_calls: set[int]) -> Iterator[tuple[object, range]]:
     """Each stretch with its kind. Of the other calls, one node stands for each heavy or new op."""
-    singles = [range(at, at + 1) for at, entry in enumerate(graph) if entry.place in ("heavy", "alone")]
-    heavy = [span.start for span in singles if graph[span.start].place == "heavy"]
+    singles = [range(at, at + 1) for at, entry in enumerate(graph) if entry.role in ("heavy", "alone")]
+    heavy = [span.start for span in singles if graph[span.start].role == "heavy"]
     fused = [span for at in heavy if len(span := _with_epilogue(graph, at)) > 1]
     for span in (*singles, *_light_runs(graph), *fused):
         if graph[span.start].call in whole_calls:
@@ -109,10 +109,10 @@ def _candidates(graph: Sequence[Entry], whole_calls: set[int]) -> Iterator[tuple
     others: dict[tuple[int, str], list[int]] = defaultdict(list)
     met = {entry.op for entry in graph if entry.call in whole_calls}
     for at, entry in enumerate(graph):
-        if entry.call not in whole_calls and entry.place and (entry.place == "heavy" or entry.op not in met):
+        if entry.call not in whole_calls and entry.role and (entry.role == "heavy" or entry.op not in met):
             others[entry.call, entry.group].append(at)
-    for (call, group), places in others.items():
-        at = places[call % len(places)]
+    for (call, group), indices in others.items():
+        at = indices[call % len(indices)]
         yield (call, group), range(at, at + 1)
 
 

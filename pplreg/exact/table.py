@@ -11,10 +11,11 @@ from pplreg.core.trace import Array
 from pplreg.exact import attention, moving, pointwise, products, recurrent, streams
 from pplreg.exact.call import Call, Operand, tiled
 from pplreg.exact.deviation import row_sizes
+from pplreg.exact.rounding import allowance
 
-# Where an op may stand in a fused chain. A pointwise one may follow any, and a light one any but a heavy one.
-# One that stands alone makes a choice that the last bit of its input can tip.
-Place = Literal["heavy", "pointwise", "light", "alone"]
+# An op's role in a fused chain. A pointwise op may follow any, and a light one any but a heavy one.
+# An op stands alone if the last bit of its input can change its result, as in picking the largest values.
+Placing = Literal["heavy", "pointwise", "light", "alone"]
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,12 @@ def _relative(size: Callable[[Call], float]) -> Sound:
 
 _MOVED = _relative(lambda _: 1e-6)
 _SINGLE = _relative(lambda _: 5e-5)
-# A function may come from a table in half precision, or from a GPU's rough hardware.
-_APPROXIMATE = _relative(lambda call: 1e-3 if call.half_arithmetic else 5e-4)
+_APPROXIMATE = _relative(lambda call: allowance(call).function)
 _ANGLES = _relative(attention.rope_rounding)
-# On a GPU these are done by matmuls in half precision.
-_SUMS = Sound(
-    lambda call, exact: (6e-3 if call.half_arithmetic else 1e-3) * row_sizes(exact),
-    lambda call: 1e-3 if call.half_arithmetic else 3e-4,
+_SCAN = Sound(
+    lambda call, exact: allowance(call).scan * row_sizes(exact), lambda call: allowance(call).scan_gain
 )
-_PRODUCT = Sound(products.sound_error, _SUMS.gain, products.freedom)
+_PRODUCT = Sound(products.sound_error, lambda call: allowance(call).product_gain, products.freedom)
 _ATTENTION = Sound(attention.attention_error, attention.attention_gain, attention.attention_freedom)
 _INDEXER = Sound(
     lambda call, exact: np.hypot(6e-3 * row_sizes(exact), attention.indexer_cancellation(call)),
@@ -56,7 +54,7 @@ def _whole(call: Call, output: Operand) -> Array:
 class Definition:
     reference: Callable[[Call], Array]
     sound: Sound = _SINGLE
-    place: Place = "light"
+    role: Placing = "light"
     observed: Callable[[Call, Operand], Array] = _whole  # what of the output the reference stands for
 
     @property
@@ -65,7 +63,7 @@ class Definition:
 
     @property
     def is_scan(self) -> bool:
-        return self.sound is _SUMS
+        return self.sound is _SCAN
 
     @property
     def moves(self) -> bool:
@@ -77,9 +75,9 @@ def _pointwise(reference: Callable[[Call], Array], sound: Sound = _APPROXIMATE) 
 
 
 def _unary(
-    function: Callable[[Array], Array], sound: Sound = _APPROXIMATE, place: Place = "pointwise"
+    function: Callable[[Array], Array], sound: Sound = _APPROXIMATE, role: Placing = "pointwise"
 ) -> Definition:
-    return Definition(lambda call: function(call[0]), sound, place)
+    return Definition(lambda call: function(call[0]), sound, role)
 
 
 def _binary(function: Callable[[Array, Array], Array]) -> Definition:
@@ -89,7 +87,7 @@ def _binary(function: Callable[[Array, Array], Array]) -> Definition:
 def _scan(
     reference: Callable[[Call], Array], observed: Callable[[Call, Operand], Array] = _whole
 ) -> Definition:
-    return Definition(reference, _SUMS, "heavy", observed)
+    return Definition(reference, _SCAN, "heavy", observed)
 
 
 DEFINITIONS = {

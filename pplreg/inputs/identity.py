@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,12 +13,13 @@ import xxhash
 from pplreg.core.errors import PplregError
 from pplreg.core.models import ModelFacts, StoredTensor
 from pplreg.inputs.gguf_header import read_header
-from pplreg.store.files import cache_dir, made_once, stamp
+from pplreg.store.files import cache_dir, key_of, made_once, stamp
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _DESCRIPTIVE = re.compile(
     r"general\.(?!architecture)|split\.|quantize\.|tokenizer\.(chat_template|huggingface)"
 )
+_TOKENIZING = re.compile(r"tokenizer\.|general\.architecture")
 _READ_SIZE = 1 << 22
 _SHOWN_AS = {"type42": "q2_0", "type43": "f8_e4m3"}
 
@@ -78,18 +80,29 @@ def _measure(paths: list[Path]) -> ModelFacts:
         layers=number("block_count"),
         width=number("embedding_length"),
         heads=number("attention.head_count"),
+        tokenizer=key_of({key: entries[key] for key in entries if _TOKENIZING.match(key)}),
     )
 
 
-def _entry(paths: list[Path]) -> Path:
-    return cache_dir("identities") / f"4-{stamp(paths)}.json"
+def _entry(key: str) -> Path:
+    return cache_dir("identities") / f"5-{key}.json"
 
 
 def forget(path: Path) -> None:
     """For a model that is about to be deleted."""
-    entry = _entry([path])
+    entry = _entry(stamp([path]))
     for file in (entry, entry.with_name(f"{entry.name}.lock")):
         file.unlink(missing_ok=True)
+
+
+def remembered_facts(key: str, files: Callable[[], list[Path]]) -> ModelFacts:
+    """The files are asked for only the first time."""
+    entry = made_once(_entry(key), lambda target: target.write_text(json.dumps(asdict(_measure(files())))))
+    try:
+        return ModelFacts(**json.loads(entry.read_text()))
+    except (ValueError, TypeError):
+        entry.unlink()
+        return _measure(files())
 
 
 def model_facts(path: Path) -> ModelFacts:
@@ -99,10 +112,4 @@ def model_facts(path: Path) -> ModelFacts:
         if not part.is_file():
             what = "a part of the split model" if len(paths) > 1 else "the model"
             raise PplregError(f"{what} is missing: {part}. Check the path.")
-    entry = _entry(paths)
-    made_once(entry, lambda target: target.write_text(json.dumps(asdict(_measure(paths)))))
-    try:
-        return ModelFacts(**json.loads(entry.read_text()))
-    except (ValueError, TypeError):
-        entry.unlink()
-        return _measure(paths)
+    return remembered_facts(stamp(paths), lambda: paths)

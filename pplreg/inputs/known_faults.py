@@ -1,43 +1,97 @@
-"""The faults that the pinned engine is known to have, each with what sets it off."""
+"""The registry of the pinned engine's faults, which data/known-faults.toml holds."""
 
-import re
 import tomllib
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
+from typing import Any
 
-from pplreg.core.case import Case
-from pplreg.inputs.models import GENERATED
+from pplreg.core.case import GENERATED, Case, TwinKind
+from pplreg.core.outcomes import FailureKind, Outcome
+from pplreg.core.records import Record
 from pplreg.inputs.zoo.recipe import evaluate, recipe_of
 from pplreg.store.files import shipped
 
 
-@dataclass(frozen=True)
-class KnownFault:
-    reason: str
-    symptom: str  # a pattern
-    when: str  # an expression over a case's settings, its model's parameters, `tensors` and `architecture`
-    platforms: str = "*"
+class Pattern(Record):
+    """The signatures that one fault can have. A key that is left out matches anything."""
 
-    def explains(self, case: Case, symptom: str, platform: str) -> bool:
-        if not (fnmatchcase(platform, self.platforms) and re.search(self.symptom, symptom)):
-            return False
-        recipe = recipe_of(case.model.removeprefix(GENERATED))
-        names = {
-            **recipe.parameters,
-            **vars(case.settings),
-            "sequences": case.settings.sequences,
-            "quantized_cache": case.settings.quantized_cache,
-            "quantize": case.quantize or "F32",
-            "quantized_weights": case.quantize not in (None, "F32", "F16", "BF16"),
-            "lora": case.lora,
-            "architecture": recipe.architecture,
-            "tensors": {name.removesuffix(".weight") for layer in recipe.layers for name in layer},
-        }
-        return bool(evaluate(self.when, names))
+    kinds: list[FailureKind]
+    twins: list[TwinKind] | None = None
+    op: str | None = None
+    signals: list[str] | None = None
+    assertion: str | None = None  # a part of its text
+
+    def fits(self, outcome: Outcome) -> bool:
+        found = outcome.signature
+        return (
+            found is not None
+            and found.kind in self.kinds
+            and (self.twins is None or outcome.twin in self.twins)
+            and (self.op is None or self.op in (found.op or "").split(" + "))
+            and (self.signals is None or found.signal in self.signals)
+            and (self.assertion or "") in (found.assertion or "")
+        )
+
+
+class KnownFault(Record):
+    """The head of the file explains the keys."""
+
+    name: str
+    reason: str
+    about: str
+    platforms: list[str]
+    when: str
+    signatures: list[Pattern]
+    command: str
+    intermittent: bool = False
+    case: dict[str, Any] | None = None
+    around: dict[str, Any] | None = None
+    needed: str = "False"
+    apart: tuple[frozenset[str], ...] = ()
+
+
+def meets(case: Case, condition: str, platform: str = "") -> bool:
+    """Only a generated model's sizes are known."""
+    if not case.generated:
+        return False
+    recipe, settings = recipe_of(case.model.removeprefix(GENERATED)), case.settings
+    names = {
+        **recipe.parameters,
+        **vars(settings),
+        **{name: getattr(settings, name) for name in ("sequences", "quantized_cache", "first_scored")},
+        "quantize": case.quantize or "F32",
+        "quantized_weights": case.quantize not in (None, "F32", "F16", "BF16"),
+        "architecture": recipe.architecture,
+        "tensors": {name.removesuffix(".weight") for layer in recipe.layers for name in layer},
+        "platform": platform,
+    }
+    return bool(evaluate(condition, names))
 
 
 @cache
 def known_faults() -> list[KnownFault]:
     table = tomllib.loads((shipped("data") / "known-faults.toml").read_text(encoding="utf-8"))
-    return [KnownFault(**keys) for keys in table["fault"]]
+    return [KnownFault.model_validate(keys) for keys in table["fault"]]
+
+
+def awaiting(case: Case, *platforms: str) -> list[KnownFault]:
+    """The faults that this case sets off on any of these platforms."""
+    return [
+        fault
+        for fault in known_faults()
+        for platform in platforms
+        if any(fnmatchcase(platform, each) for each in fault.platforms) and meets(case, fault.when, platform)
+    ]
+
+
+def may_fail(case: Case, platform: str) -> bool:
+    return bool(case.known or awaiting(case, platform))
+
+
+def explaining(case: Case, outcome: Outcome, own: str, host: str) -> KnownFault | None:
+    """`own` is the case's platform, and `host` that of its CPU twin."""
+    on_host = outcome.twin == "cpu"
+    either_side = outcome.signature is not None and outcome.signature.kind == "disagreement"
+    platforms = [own] if not on_host else [host, own] if either_side else [host]
+    fitting = (f for f in awaiting(case, *platforms) if any(each.fits(outcome) for each in f.signatures))
+    return next(fitting, None)

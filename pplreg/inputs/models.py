@@ -1,22 +1,27 @@
 """From a model's name to a GGUF file: fetched, converted or generated, and quantized, each only once."""
 
 import re
+import shutil
+import threading
+import uuid
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from pplreg.core.case import GENERATED_ADAPTER
-from pplreg.core.errors import PplregError
+from pplreg.core.case import GENERATED, GENERATED_ADAPTER
+from pplreg.core.errors import OutOfMemory, PplregError
 from pplreg.core.models import NEED_IMPORTANCES, Model, Quantizing
+from pplreg.core.progress import Progress
 from pplreg.inputs import hub, imatrix
 from pplreg.inputs.gguf_header import Header, read_header
-from pplreg.inputs.identity import model_facts, shard_paths
-from pplreg.inputs.zoo.recipe import recipe_of
-from pplreg.store.files import cache_dir, key_of, stamp
+from pplreg.inputs.identity import model_facts, remembered_facts, shard_paths
+from pplreg.inputs.zoo.recipe import Recipe, recipe_of
+from pplreg.store.files import cache_dir, cache_root, key_of, made_once, stamp
 from pplreg.store.seals import made_and_sealed
 
-GENERATED = "generated://"
 _CACHE_VERSION = 1  # raise it when conversion, generation or the pinned quantizer gives other bytes
+_MOST_GENERATING = 4  # each holds its whole model in memory
 
 Quantizer = Callable[[Quantizing], None]
 
@@ -50,32 +55,49 @@ def _existing(name: str, what: str) -> Path:
 
 
 class ModelStore:
-    def __init__(self, quantizer: Quantizer, say: Callable[[str], None], folder: Path | None = None) -> None:
+    """Safe from any thread."""
+
+    def __init__(
+        self,
+        quantizer: Quantizer,
+        progress: Progress,
+        free_memory: Callable[[], int],
+        folder: Path | None = None,
+    ) -> None:
         """What it makes is kept in the cache, unless another `folder` is named."""
-        self._quantizer, self._say, self._folder = quantizer, say, folder
+        self._quantizer, self._progress, self._free_memory = quantizer, progress, free_memory
+        self._folder, self._scratch = folder, cache_root() / "scratch" / uuid.uuid4().hex
+        self._generating = threading.Semaphore(_MOST_GENERATING)
 
     def get(
         self, name: str, quantize: str | None, importances: str | None = None, lora: str | None = None
     ) -> Model:
-        facts = model_facts(source := self._source(name))
-        model = Model(source, facts, None, generated=False, heavy_tails=facts.experts > 0)
+        validate_name(name)
         if name.startswith(GENERATED):
-            recipe = recipe_of(name.removeprefix(GENERATED))
-            model = replace(
-                model, generated=True, heavy_tails=recipe.heavy_tails, exact_embedding=recipe.has_routes
-            )
-        model = replace(model, adapter=self._adapter(model, lora)) if lora else model
-        return self.quantized(model, quantize, short_name(name), importances) if quantize else model
+            model, file = self._generated(name, keep=quantize in (None, "F32") or bool(self._folder))
+        else:
+            facts = model_facts(path := self._source(name))
+            model, file = Model(path, facts, None, False, heavy_tails=facts.experts > 0), lambda: path
+        model = replace(model, adapter=self._adapter(model, lora, file)) if lora else model
+        return self.quantized(model, quantize, short_name(name), importances, file) if quantize else model
 
     def quantized(
-        self, source: Model, file_type: str, label: str = "model", importances: str | None = None
+        self,
+        source: Model,
+        file_type: str,
+        label: str = "model",
+        importances: str | None = None,
+        make_source: Callable[[], object] = lambda: None,
     ) -> Model:
         if file_type == "F32" and set(source.facts.tensor_types) <= {"f32", "i32"}:
             return source
         file = _existing(importances, "the importance matrix") if importances else None
 
         def quantize(target: Path) -> None:
-            self._say(f"making {label} in {file_type}")
+            (self._progress.tick if source.generated else self._progress.step)(
+                f"making {label} in {file_type}"
+            )
+            make_source()
             guide = imatrix.read(file) if file else {}
             if file_type in NEED_IMPORTANCES and not file:
                 guide = imatrix.generated(headers_of(source))
@@ -87,10 +109,11 @@ class ModelStore:
         path = made_and_sealed(self._entry(file_type, *key), quantize)
         return replace(source, path=path, facts=model_facts(path), quantized_from=source.facts.weights)
 
-    def _adapter(self, model: Model, name: str) -> Model:
+    def _adapter(self, model: Model, name: str, make_model: Callable[[], object]) -> Model:
         def make(target: Path) -> None:
             from pplreg.inputs.zoo.generate import generate_adapter
 
+            make_model()
             generate_adapter(headers_of(model), target)
 
         if name == GENERATED_ADAPTER:
@@ -99,15 +122,39 @@ class ModelStore:
             path = _existing(name, "the adapter")
         return Model(path, model_facts(path), None, generated=name == GENERATED_ADAPTER, heavy_tails=False)
 
-    def _generated(self, label: str, address: str) -> Path:
-        recipe = recipe_of(address)
+    def _generate(self, recipe: Recipe, target: Path) -> None:
+        from pplreg.inputs.zoo.generate import generate
 
-        def make(target: Path) -> None:
-            from pplreg.inputs.zoo.generate import generate
+        with self._generating:
+            try:
+                generate(recipe, target, free_bytes=self._free_memory())
+            except MemoryError as error:
+                raise OutOfMemory(
+                    "memory ran out while this model was generated. Make it smaller."
+                ) from error
 
-            generate(recipe, target)
+    def _generated_entry(self, name: str) -> Path:
+        return self._entry(short_name(name), replace(recipe_of(name.removeprefix(GENERATED)), about=""))
 
-        return made_and_sealed(self._entry(label, replace(recipe, about="")), make)
+    def _generated(self, name: str, keep: bool) -> tuple[Model, Callable[[], Path]]:
+        """With the way to its file. One that is only quantized is made if that needs it, and is not kept."""
+        recipe, entry = recipe_of(name.removeprefix(GENERATED)), self._generated_entry(name)
+        path, make = entry if keep else self._scratch / entry.name, partial(self._generate, recipe)
+
+        def file() -> Path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return (made_and_sealed if keep else made_once)(path, make)
+
+        facts = model_facts(file()) if keep else remembered_facts(entry.stem, lambda: [file()])
+        return Model(path, facts, None, True, recipe.heavy_tails, recipe.has_routes), file
+
+    def release(self, name: str) -> None:
+        """No further case will quantize this model."""
+        if name.startswith(GENERATED):
+            (self._scratch / self._generated_entry(name).name).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _entry(self, label: str, *key: object) -> Path:
         return (self._folder or cache_dir("models")) / f"{label}-{key_of(_CACHE_VERSION, *key)}.gguf"
@@ -116,16 +163,13 @@ class ModelStore:
         def make(target: Path) -> None:
             from pplreg.inputs.convert import convert
 
-            self._say(f"fetching and converting {label}")
+            self._progress.step(f"fetching and converting {label}")
             convert(folder(), target)
 
         return made_and_sealed(self._entry(label, key), make)
 
     def _source(self, name: str) -> Path:
-        validate_name(name)
         label = short_name(name)
-        if name.startswith(GENERATED):
-            return self._generated(label, name.removeprefix(GENERATED))
         if is_local(name):
             path = Path(name).expanduser().absolute()
             if not path.exists():

@@ -7,6 +7,7 @@ import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -37,19 +38,33 @@ class Suite:
     built_in: bool = False
     from_file: bool = False  # and not from one model on the command line
 
-    def select(self, patterns: Sequence[str] = (), shard: tuple[int, int] | None = None) -> list[Case]:
+    def _matching(self, flag: str, pattern: str) -> list[Case]:
         """A pattern is a whole id, else a glob, else a part of an id."""
-        chosen: set[str] = set()
-        ids = [case.id for case in self.cases]
-        for pattern in patterns:
-            glob = pattern.lower() if re.search(r"[*?\[]", pattern) else f"*{pattern.lower()}*"
-            matches = (
-                [pattern] if pattern in ids else [i for i in ids if fnmatch.fnmatchcase(i.lower(), glob)]
-            )
-            if not matches:
-                raise UsageError(f"-k {pattern} matches no case of {self.name}; {suggest(pattern, ids)}")
-            chosen.update(matches)
-        cases = [case for case in self.cases if not patterns or case.id in chosen]
+        if whole := [case for case in self.cases if case.id == pattern]:
+            return whole
+        is_glob = re.search(r"[*?\[]", pattern)
+        # One case of `full` can be named without its suite.
+        if (
+            self.built_in
+            and not is_glob
+            and (whole := [c for c in load_suite("full").cases if c.id == pattern])
+        ):
+            return whole
+        glob = pattern.lower() if is_glob else f"*{pattern.lower()}*"
+        if not (matches := [case for case in self.cases if fnmatch.fnmatchcase(case.id.lower(), glob)]):
+            ids = [case.id for case in self.cases]
+            raise UsageError(f"{flag} {pattern} matches no case of {self.name}; {suggest(pattern, ids)}")
+        return matches
+
+    def select(
+        self, patterns: Sequence[str] = (), shard: tuple[int, int] | None = None, skip: Sequence[str] = ()
+    ) -> list[Case]:
+        chosen = {case.id: case for pattern in patterns for case in self._matching("-k", pattern)}
+        left_out = {case.id for pattern in skip for case in self._matching("--skip", pattern)}
+        known = {case.id: case for case in self.cases} | chosen
+        cases = [known[name] for name in known if (name in chosen or not patterns) and name not in left_out]
+        if not cases:
+            raise UsageError("--skip leaves no case to run. Skip fewer.")
         if shard and shard[1] > len(cases):
             raise UsageError(f"{len(cases)} cases cannot fill {shard[1]} shards. Use fewer.")
         return cases[shard[0] - 1 :: shard[1]] if shard else cases
@@ -165,7 +180,15 @@ def _cases(path: Path) -> Iterator[Case]:
 
 
 def load_suite(name: str | Path) -> Suite:
-    built_in = name in BUILT_IN
+    return _built_in(name) if name in BUILT_IN else _load(name, built_in=False)
+
+
+@cache
+def _built_in(name: str) -> Suite:
+    return _load(name, built_in=True)
+
+
+def _load(name: str | Path, built_in: bool) -> Suite:
     path = shipped("data") / f"{name}.toml" if built_in else Path(name).expanduser()
     if name == "" or not path.exists():
         raise UsageError(

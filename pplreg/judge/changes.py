@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from pplreg.core.changes import ChangedFile, ChangedKernel, Changes, State
+from pplreg.core.changes import ChangedFile, ChangedKernel, Changes, KernelState
 
-_BEST_FIRST: tuple[State, ...] = ("ran", "unseen", "not-run", "not-built")
+_BEST_FIRST: tuple[KernelState, ...] = ("ran", "unseen", "not-run", "not-built")
 
 
 def _kernel(views: Sequence[ChangedKernel]) -> ChangedKernel:

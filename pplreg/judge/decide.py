@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pplreg.core.findings import Finding, Findings, Kind
-from pplreg.core.result import CaseResult, Verdict
+from pplreg.core.findings import Finding, Findings, Kind, each_finding
+from pplreg.core.outcomes import EXCUSED, Outcome
+from pplreg.core.result import Verdict, exit_code
 
 
 @dataclass(frozen=True)
@@ -13,8 +14,6 @@ class Policy:
     strict: bool = False
     exact: bool = False
     recording: bool = False  # `refresh` is there to accept a change
-    # What the case's declared failure covers here: all of it, or only its twin on this machine's CPU.
-    known: Literal["case", "cpu-twin"] | None = None
     stored_baselines: bool = True  # not an --against engine
 
 
@@ -32,6 +31,7 @@ PRECEDENCE = (
     Rule(Kind.HANG, Verdict.HUNG),
     Rule(Kind.NONFINITE, Verdict.NONFINITE),
     Rule(Kind.VARIANCE, Verdict.NONDETERMINISTIC),
+    Rule(Kind.ABILITY_LOST, Verdict.REGRESSED),
     Rule(Kind.BEYOND_TOLERANCE, Verdict.REGRESSED, acceptable=True),
     Rule(Kind.ERROR_GREW, Verdict.REGRESSED, acceptable=True),
     Rule(Kind.ROUNDING, Verdict.REGRESSED, "exact", acceptable=True),
@@ -40,43 +40,36 @@ PRECEDENCE = (
     Rule(Kind.DISAGREEMENT, Verdict.INCONSISTENT),
     Rule(Kind.FLOOR_TOO_HIGH, Verdict.INCONSISTENT),
     Rule(Kind.ERROR, Verdict.ERROR),
+    Rule(Kind.DOUBTED_OP, Verdict.ERROR),
     Rule(Kind.TOO_NOISY, Verdict.ERROR),
     Rule(Kind.BASELINE_UNUSABLE, Verdict.ERROR),
     Rule(Kind.LIMIT_TOO_WIDE, Verdict.ERROR, acceptable=True),
     Rule(Kind.LEFT_THE_GPU, Verdict.ERROR, "strict", acceptable=True),
-    Rule(Kind.NOT_AUDITED, Verdict.ERROR, "strict", acceptable=True),
     Rule(Kind.NO_BASELINE, Verdict.INCOMPARABLE, acceptable=True),
     Rule(Kind.OTHER_VARIABLES, Verdict.INCOMPARABLE, "strict", acceptable=True),
     Rule(Kind.OTHER_BACKEND, Verdict.INCOMPARABLE, "strict", acceptable=True),
     Rule(Kind.NO_BASELINE_HERE, Verdict.INCOMPARABLE, "exact", acceptable=True),
     Rule(Kind.ROUNDING_ACROSS_PLATFORMS, Verdict.INCOMPARABLE, "exact", acceptable=True),
-    Rule(Kind.NO_BASELINE_YET, Verdict.SKIPPED, "exact", acceptable=True),
+    Rule(Kind.JUDGED_BY_ITSELF, Verdict.SKIPPED, "exact", acceptable=True),
     Rule(Kind.MORE_EXACT, Verdict.EQUIVALENT, acceptable=True),
     Rule(Kind.ROUNDING, Verdict.EQUIVALENT, acceptable=True),
     Rule(Kind.ROUNDING_ACROSS_PLATFORMS, Verdict.EQUIVALENT, acceptable=True),
     Rule(Kind.SAME_BITS, Verdict.IDENTICAL, acceptable=True),
     Rule(Kind.TWIN_AGREES, Verdict.EQUIVALENT, acceptable=True),
     Rule(Kind.NO_BASELINE_HERE, Verdict.SKIPPED, acceptable=True),
-    Rule(Kind.NO_BASELINE_YET, Verdict.SKIPPED, acceptable=True),
-    Rule(Kind.SKIPPED, Verdict.SKIPPED),
+    Rule(Kind.JUDGED_BY_ITSELF, Verdict.SKIPPED, acceptable=True),
+    Rule(Kind.SKIPPED, Verdict.SKIPPED, acceptable=True),
 )
-# A fault can show as noise that no limit can judge, so a declared failure covers these too.
-_NOISE = (Kind.TOO_NOISY, Kind.LIMIT_TOO_WIDE)
-_STEADY = (Kind.FLOOR_TOO_HIGH, Kind.WRONG_OP)  # a change can be seen behind these
-# How a result from before `acceptable` was stored tells that a twin did not finish.
-_UNFINISHED_TWIN = ("this happened in the case's twin", "the same case with", "no noise floor can be")
+_COMPARED = (Kind.SAME_BITS, Kind.ROUNDING, Kind.ROUNDING_ACROSS_PLATFORMS, Kind.MORE_EXACT)
 
 
 @dataclass(frozen=True)
 class Decision:
     verdict: Verdict | None  # None where nothing was judged and nothing went wrong, as in `score`
-    acceptable: bool  # as a baseline
+    acceptable: bool  # as a baseline, leaving aside the failures that are excused
     rules: Sequence[Rule] = ()  # all that applied, the deciding one first
     unanswered: Sequence[str] = ()  # planned checks with no finding
-    declared: Sequence[Finding] = ()  # covered by the case's known failure
-    older: Sequence[Finding] = ()  # the --against engine has them too
-    excused: bool = False  # it passes only because those are set aside
-    mended: bool = False  # the known failure had its chance, and did not show
+    excused: bool = False  # it passes only because a failure is set aside
 
 
 def _rules(findings: Iterable[Finding], policy: Policy) -> list[Rule]:
@@ -88,61 +81,33 @@ def _rules(findings: Iterable[Finding], policy: Policy) -> list[Rule]:
     ]
 
 
-def fails(finding: Finding, policy: Policy | None = None) -> bool:
-    return any(rule.verdict.exit_code == 1 for rule in _rules([finding], policy or Policy()))
+def outcomes_of(findings: Iterable[Finding]) -> list[Outcome]:
+    """A check is sound only if nothing else became of it."""
+    outcomes = list(dict.fromkeys(filter(None, (finding.outcome for finding in findings))))
+    spoiled = {(each.check, each.subject) for each in outcomes if each.state != "sound"}
+    return [each for each in outcomes if each.state != "sound" or (each.check, each.subject) not in spoiled]
 
 
-def is_fault(finding: Finding, policy: Policy | None = None) -> bool:
-    """It fails, or shows noise that may be a fault."""
-    return finding.kind in _NOISE or fails(finding, policy)
-
-
-def _in_scope(finding: Finding, policy: Policy) -> bool:
-    return policy.known == "case" or bool(policy.known and finding.twin and finding.twin.kind == "cpu")
+def _on_the_host(finding: Finding) -> bool:
+    return finding.twin is not None and finding.twin.kind == "cpu"
 
 
 def decide(findings: Findings, policy: Policy) -> Decision:
-    everything = [finding for found in findings.values() for finding in found]
     unanswered = [check for check, found in findings.items() if not found]
-    declared = [f for f in everything if _in_scope(f, policy) and is_fault(f, policy)]
-    if declared and policy.known == "case":  # it is expected to fail, so nothing else is asked of it
-        rules = _rules(declared, policy)
-        return Decision(rules[0].verdict, False, rules, declared=declared, excused=True)
-
-    older = [f for f in everything if f.older and not any(f is other for other in declared)]
-    set_aside = [*declared, *older]
-    standing = [f for f in everything if not any(f is other for other in set_aside)]
-    rules = _rules(standing, policy)
-    # A fault of the case's own run that is older than the change still hides the change.
-    hidden = any(finding.twin is None and finding.kind not in _STEADY for finding in older)
-    if unanswered or hidden:
+    excused = [each for each in each_finding(findings) if each.standing in EXCUSED]
+    rules = _rules((each for each in each_finding(findings) if each.standing not in EXCUSED), policy)
+    # A case that is known to fail needs no baseline, unless only its twin on the host's CPU does.
+    if any(each.standing != "inherited" and not _on_the_host(each) for each in excused):
+        rules = [rule for rule in rules if rule.kind is not Kind.NO_BASELINE]
+    if unanswered:
         rules = sorted({*rules, Rule(Kind.ERROR, Verdict.ERROR)}, key=PRECEDENCE.index)
     if policy.recording:  # what stops the recording is told before what it would accept
         rules.sort(key=lambda rule: rule.acceptable)
-    verdict = rules[0].verdict if rules else None
-    chance = (
-        verdict in (Verdict.IDENTICAL, Verdict.EQUIVALENT)
-        if policy.known == "case"
-        else any(f.kind is Kind.TWIN_AGREES and _in_scope(f, policy) for f in standing)
-    )
+    acceptable = bool(rules or excused) and all(rule.acceptable for rule in rules)
+    passes = not rules or not exit_code(rules[0].verdict) or (policy.recording and acceptable)
+    # Unless its logits have passed a comparison, the excused failure is all there is to say of the case.
+    if excused and passes and not any(rule.kind in _COMPARED for rule in rules):
+        rules = _rules(excused, policy)
     return Decision(
-        verdict,
-        acceptable=bool(rules) and all(rule.acceptable for rule in rules) and not older,
-        rules=rules,
-        unanswered=unanswered,
-        declared=declared,
-        older=older,
-        excused=bool(set_aside) and verdict is not None and verdict.exit_code == 0,
-        mended=chance and not set_aside,
-    )
-
-
-def is_acceptable(saved: CaseResult) -> bool:
-    """Whether a saved case may become a baseline."""
-    if saved.acceptable is not None:
-        return saved.acceptable
-    return (
-        saved.verdict in (Verdict.IDENTICAL, Verdict.EQUIVALENT, Verdict.REGRESSED, Verdict.INCOMPARABLE)
-        and not any(parity.comparison.failed for parity in saved.parity)
-        and not any(line.startswith(_UNFINISHED_TWIN) for line in saved.evidence)
+        rules[0].verdict if rules else None, acceptable, rules, unanswered, bool(excused) and passes
     )

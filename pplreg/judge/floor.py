@@ -1,10 +1,11 @@
 """The noise floor: what harmless perturbations do to a case, and how much is too much."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from pplreg.core.backends import GPU_BACKENDS, Rounds, backend_named
 from pplreg.core.records import NoiseFloor
 from pplreg.core.runs import Nudge
 from pplreg.core.settings import Settings
@@ -13,7 +14,7 @@ from pplreg.judge.differences import differences
 
 # Half a step of half precision: no larger than a rounding that backends apply all the time.
 HALF_PRECISION_STEP = 2.0**-11
-# bfloat16, 8-bit floats and a cache of under 8 bits round too coarsely for that to make them round anew.
+# bfloat16, 8-bit floats and caches of under 8 bits need a larger nudge before their values round otherwise.
 _COARSE_STEP = 2.0**-8
 # Where rounding can pick another expert, calibration must be rough enough to see that happen.
 _ROUTER_STEP = 2.0**-7
@@ -22,11 +23,6 @@ _CALIBRATION_RUNS = 2
 LEAST_CORRELATION = 0.02
 _TINY = 1e-7
 
-# The upper end of healthy floors, in nats: those in the shipped baselines, rounded up for other models.
-_USUAL = {
-    "cpu-x86_64": {"float": 0.005, "bf16": 0.04, "quantized": 0.25},
-    "cuda": {"float": 0.04, "bf16": 0.2, "quantized": 0.25},
-}
 _FAR_ABOVE = 5
 # Another backend may round its activations a little more coarsely, and add up in half precision besides.
 # In the shipped baselines, the H100's floors are at most 1.1 times the CPU's, plus 0.035 nats in quadrature.
@@ -36,8 +32,8 @@ _SIZES = ("scatter", "window_peak", "token_peak", "nll", "entropy")
 
 def nudges(backend: str, tensor_types: Iterable[str], settings: Settings, heavy_tails: bool) -> list[Nudge]:
     types, caches = set(tensor_types), {settings.cache_type_k, settings.cache_type_v}
-    # For small batches, CUDA cuts float32 off at 10 bits. Those errors all point one way, and so add up.
-    truncated = backend == "cuda" and types - {"i32"} == {"f32"}
+    # The errors of cutting float32 off all point toward zero, so they add up like a coarser rounding.
+    truncated = Rounds.TF32 in backend_named(backend).rounds and types - {"i32"} == {"f32"}
     coarse = truncated or {"bf16", "f8_e4m3"} & types or caches - {"f32", "f16", "q8_0"}
     size = _ROUTER_STEP if heavy_tails else _COARSE_STEP if coarse else HALF_PRECISION_STEP
     return [Nudge(size, seed) for seed in range(_CALIBRATION_RUNS)]
@@ -90,7 +86,7 @@ def highest_beside(trusted: NoiseFloor | None) -> float:
 
 
 def bounded(measured: NoiseFloor, highest: float, trusted: NoiseFloor | None) -> NoiseFloor:
-    """No figure is over that of a trusted floor with the scatter `highest`: a fault may inflate just one."""
+    """Caps each figure at the trusted floor's, scaled to the scatter `highest`. A fault may inflate any."""
     shape = trusted or measured
     scale = highest / shape.scatter
     return shape.model_copy(
@@ -98,16 +94,19 @@ def bounded(measured: NoiseFloor, highest: float, trusted: NoiseFloor | None) ->
     )
 
 
-def _usual_on(platform: str | None) -> dict[str, float] | None:
-    return next((usual for prefix, usual in _USUAL.items() if (platform or "").startswith(prefix)), None)
+def _usual_on(platform: str | None) -> Mapping[str, float] | None:
+    """A platform's name begins with its backend and, for a CPU, its architecture."""
+    backend, _, rest = (platform or "").partition("-")
+    return backend_named(backend, rest.partition("-")[0]).floors
 
 
 def usual(platform: str | None, tensor_types: Iterable[str], settings: Settings, heavy_tails: bool) -> float:
-    """The upper end of healthy floors. Any other platform is given CUDA's, which are the higher."""
+    """The upper end of healthy floors. A platform that has none on record is given the highest on record."""
     types = {*tensor_types, settings.cache_type_k, settings.cache_type_v} - {"f32", "f16"}
     kind = "quantized" if types - {"bf16"} else "bf16" if types else "float"
     rougher = _ROUTER_STEP / HALF_PRECISION_STEP if heavy_tails and kind == "float" else 1
-    return (_usual_on(platform) or _USUAL["cuda"])[kind] * rougher
+    highest = max(backend.floors[kind] for backend in GPU_BACKENDS.values() if backend.floors)
+    return (_usual_on(platform) or {kind: highest})[kind] * rougher
 
 
 def ceiling(

@@ -7,12 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-from pplreg.core.result import Condition, Outcome, Reruns, finite
+from pplreg.core.result import Condition, Reruns, Variant, finite
 from pplreg.core.trace import Trace
 from pplreg.judge.compare import scatter_between
 
 Pattern = Literal["race", "per-process", "first-pass", "state-leak"]
-Place = Literal["first", "after-same", "after-other"]  # what the context had run just before
+Prelude = Literal["first", "after-same", "after-other"]  # what the context had run just before
 _ODD_TRACES_KEPT = 5
 
 
@@ -21,7 +21,7 @@ class Pass:
     trace: Trace
     process: int
     threads: int
-    place: Place = "first"
+    prelude: Prelude = "first"
     condition: Condition = "alone"
 
     @property
@@ -60,8 +60,8 @@ def _pattern(everything: Sequence[Pass]) -> Pattern | None:
     ):
         return "race"  # it takes one of the other conditions
     causes: dict[Pattern, Callable[[Pass], object]] = {
-        "first-pass": lambda each: each.place == "first",
-        "state-leak": lambda each: each.place,
+        "first-pass": lambda each: each.prelude == "first",
+        "state-leak": lambda each: each.prelude,
         "per-process": lambda each: each.process,
     }
     if {each.digest for each in everything} != {each.digest for each in passes}:
@@ -70,8 +70,8 @@ def _pattern(everything: Sequence[Pass]) -> Pattern | None:
         if _explained_by(passes, cause):
             return pattern
     seen: dict[object, str] = {}
-    raced = any(seen.setdefault((p.process, p.place), p.digest) != p.digest for p in passes)
-    alike = Counter(p.threads for p in passes if p.place != "first")
+    raced = any(seen.setdefault((p.process, p.prelude), p.digest) != p.digest for p in passes)
+    alike = Counter(p.threads for p in passes if p.prelude != "first")
     return "race" if raced or max(alike.values(), default=0) >= 8 else None
 
 
@@ -95,7 +95,7 @@ def summarize(passes: Sequence[Pass], chunks: Sequence[int], hangs: int = 0, cra
     places = []
     for (threads, digest), count in counts.most_common():
         trace = traces[threads, digest]
-        outcome = Outcome(
+        outcome = Variant(
             digest=digest[:16] + digest[16:][-16:], count=count, threads=threads, ppl=finite(trace.ppl)
         )
         reruns.outcomes.append(outcome)

@@ -1,6 +1,6 @@
 """GitHub workflow commands: an error for each case that failed or could not be measured."""
 
-from pplreg.core.result import Result
+from pplreg.core.result import Result, exit_code
 from pplreg.report import changed_code, figures, outline, speeds
 
 # The runner undoes exactly these. In a property, a colon or a comma would end the value.
@@ -24,7 +24,7 @@ def render(result: Result) -> str:
     )
     errors = [_error(title, [figures.printable(title), *outline.story(case)]) for title, case in titled]
     errors += [
-        _error("slower", outline.lines([speeds.line(s)])) for s in result.speeds or () if s.exit_code == 1
+        _error("slower", outline.lines([speeds.line(s)])) for s in result.speeds or () if exit_code(s) == 1
     ]
     errors += [_error(figures.tally(result), outline.lines([reason]))] if reason else []
     if result.changes and (untested := changed_code.summary(result.changes)):

@@ -71,7 +71,7 @@ def summary(changes: Changes | None) -> str | None:
         return None
     ran, count = len(changes.in_state("ran")), len(changes.kernels)
     if changes.none_ran:
-        return "none of the changed code ran"
+        return f"none of the changed code {'was seen to run' if changes.in_state('unseen') else 'ran'}"
     if ran == count:
         return "some changed lines did not run"
     verb = "were seen to run" if changes.in_state("unseen") else "ran"
@@ -82,4 +82,7 @@ def way_forward(changes: Changes) -> str:
     if changes.demand == "all":
         return "--require-coverage demands that all changed code runs. Add a case for the rest, or drop it."
     cure = "Add a case that reaches it" if changes.in_state("not-run") else "Check a build that has it"
-    return f"no changed kernel ran, so this run says nothing of the change. {cure}, or pass --allow-untested."
+    verb = "was seen to run" if changes.in_state("unseen") else "ran"
+    return (
+        f"no changed kernel {verb}, so this run says nothing of the change. {cure}, or pass --allow-untested."
+    )

@@ -1,6 +1,6 @@
 """Findings, in words."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from pplreg.core import findings as f
@@ -15,14 +15,17 @@ _NOISY_MODEL = "If this model is just that noisy, set tolerance.floor for the ca
 _NEEDS = {"cpu": "the CPU backend", "gpu": "a GPU", "multi-gpu": "several GPUs"}
 
 
-def need(skipped: f.Skipped | None) -> str:
-    """A case that could run is skipped only for want of a baseline."""
-    return _NEEDS.get(skipped.requires, skipped.requires) if skipped else "a baseline"
+def need(findings: Sequence[Finding]) -> str:
+    """What a skipped case lacks. One that could run is skipped only for want of a baseline."""
+    for each in findings:
+        if isinstance(each, f.Skipped):
+            return _NEEDS.get(each.requires, each.requires)
+    return "another engine" if any(each.kind is Kind.SKIPPED for each in findings) else "a baseline"
 
 
 def failure(failed: RunFailure) -> str:
     if failed.kind in ("error", "unsupported"):
-        return failed.cause
+        return ". ".join(filter(None, (failed.cause, failed.advice)))
     if not failed.chunks:
         return f"the engine {failed.cause} before the first chunk"
     first, last = failed.chunks.start + 1, failed.chunks.stop
@@ -67,8 +70,13 @@ def twin_comparison(finding: f.TwinCompared, own_digests: tuple[str, ...]) -> Co
 
 def _baseline(finding: f.BaselineCompared, policy: Policy) -> list[str]:
     compared, lines = finding.compared, comparison_record(finding.compared).evidence
+    exact = ["--exact demands the same bits, and these differ"] * policy.exact
+    if finding.standing == "mended":
+        return [
+            *exact,
+            "its logits moved toward the float32 CPU reference, as a failure of the reference is mended",
+        ]
     if finding.gain and finding.control:
-        exact = ["--exact demands the same bits, and these differ"] * policy.exact
         gain = f"it is more accurate than the reference: {ops.more_exact(finding.gain)}"
         return [*exact, f"{gain}, and {_direction(finding.control, policy)}"]
     if policy.exact and finding.kind is Kind.ROUNDING_ACROSS_PLATFORMS:
@@ -93,7 +101,8 @@ def _twin(finding: f.TwinCompared) -> list[str]:
         f"{twin.case_side} {verb} with {twin.twin_side}: "
         f"{'; '.join(comparison_record(finding.compared).evidence)}"
     ]
-    return lines + ([f"control: {twin_control(twin, finding.control)}"] if finding.control else [])
+    lines += [f"control: {twin_control(twin, finding.control)}"] if finding.control else []
+    return lines + ops.evidence(finding.wrong_ops, twin.twin_side)
 
 
 def _no_baseline(finding: f.NoBaseline, policy: Policy) -> str:
@@ -113,7 +122,9 @@ def _no_baseline(finding: f.NoBaseline, policy: Policy) -> str:
     cause = {
         "gpu-only": "the CPU baselines have no GPU cases",
         "other-bytes": "the model quantized to other bytes on this machine",
-        "newer": f"the case is newer than {finding.place}",
+        "optional": "the case has no baseline",
+        "expected-to-fail": "the case is expected to fail here, and has no baseline",
+        "did-not-run": "the reference has no sound run of the case",
     }[finding.reason]
     if policy.exact:
         return f"{cause}, so --exact has no bits to compare"
@@ -143,8 +154,15 @@ def evidence(finding: Finding, policy: Policy) -> list[str]:
     twin = finding.twin.twin_side if finding.twin else None
     way_out = "run `pplreg refresh`" if policy.stored_baselines else "drop --strict"
     match finding:
-        case f.Skipped(_, cause):
-            return [f"needs {need(finding)}" + (f", as {cause}" if cause else "")]
+        case f.Skipped():
+            return [f"needs {need([finding])}"]
+        case f.Interrupted(failed, standing="skipped"):
+            return [] if twin else [f"needs another engine, as {failed.cause}"]
+        case f.Interrupted(failed, standing="lost"):
+            what = f"the case's twin, with {twin}" if twin else "this case"
+            return [f"an ability was lost: the reference runs {what}, but {failed.cause}"]
+        case f.Interrupted(failed, check="ops") if not twin:
+            return [failure(failed), "this happened while its ops were being compared with exact arithmetic"]
         case f.Interrupted(failed):
             return [failure(failed), *([f"this happened in the case's twin, with {twin}"] if twin else [])]
         case f.Scored(trace) if place := trace.first_nonfinite():
@@ -172,10 +190,10 @@ def evidence(finding: Finding, policy: Policy) -> list[str]:
             ]
         case f.BaselineCompared():
             return _baseline(finding, policy)
-        case f.Audited():
-            return ops.evidence(finding)
-        case f.NotAudited(by_design=False) if policy.strict:
-            return ["--strict demands that the ops be compared with exact arithmetic"]
+        case f.WrongOp(foreign=True):
+            return [
+                "an op looks wrong and cannot be judged. If its meaning has changed, raise tolerance.ops."
+            ]
         case f.TwinCompared():
             return _twin(finding)
         case f.Calibrated():
@@ -184,8 +202,6 @@ def evidence(finding: Finding, policy: Policy) -> list[str]:
             return [f"--strict forbids other variables than the baseline's. Restore them, or {way_out}."]
         case f.Offloaded() if finding.newly_on_cpu and policy.strict and not policy.recording:
             return [f"--strict forbids an op's move to the CPU. If it is meant, {way_out}."]
-        case f.OpDiffers(other):
-            return [f"an op differs from {other} by more than rounding"]
         case f.PassesVaried():
             return ["further passes over the same input gave other bits"]
     return []
@@ -223,34 +239,38 @@ def warnings(finding: Finding) -> list[str]:
     match finding:
         case f.Reran(passes, allowed) if passes.differing and finding.kind is not Kind.VARIANCE:
             return [f"reruns scatter by {passes.scatter:.2g} nats; the case allows {allowed:g}"]
-        case f.TwinLeftOut(cause) if finding.twin:
-            return [f"its twin with {finding.twin.twin_side} is left out: {cause.partition('. ')[0]}"]
+        case f.Interrupted(failed, standing="skipped") if finding.twin:
+            return [f"its twin with {finding.twin.twin_side} is left out: {failed.cause}"]
         case f.Variables(differing, _, shared):
             both = ", ".join(f"{name}={value}" for name, value in shared.items())
             return [
                 *([_variables(differing)] if differing else []),
                 *([f"both engines ran with {both}, which may turn a changed kernel off"] if both else []),
             ]
+        case f.PassesNow(reason):
+            declared = f"it is declared a known failure ({reason})"
+            return [f"it passes now, though {declared}. If it is mended, drop `known`."]
         case f.Offloaded():
             return _offload(finding)
-        case f.NotAudited(cause, by_design=False):
-            return [f"its ops were not compared with exact arithmetic: {cause}"]
         case f.Calibrated(floor, vouched=True) if floor:
             return [f"the model is noisy, with a floor of {floor.scatter:.2g} nats, but its ops are sound"]
     return []
 
 
-def _fallback(finding: Finding, stored_baselines: bool) -> str | None:
+def _fallback(finding: Finding) -> str | None:
     match finding:
-        case f.NoBaseline("newer", place):
-            advice = " For the full sensitivity, run `pplreg refresh` on unchanged code." * stored_baselines
-            told = f"some cases are newer than {place}, so they got only the checks that need no baseline."
-            return told + advice
+        case f.NoBaseline("optional"):
+            advice = "For the full sensitivity, run `pplreg refresh` on unchanged code."
+            return (
+                f"some optional cases have no baseline, so they got only the checks that need none. {advice}"
+            )
+        case f.NoBaseline("did-not-run", ""):
+            return "some cases run now, and did not for their baselines. `pplreg refresh` records them."
         case f.Fallback("shipped", folder):
             return f"using the baselines shipped with pplreg for the cases that the folder {folder} lacks"
         case f.Fallback("other-platform", own, nearest):
             return (
-                f"{own} has no baselines of its own, so this run is compared with those of "
+                f"{own} has no baselines of its own for some cases, so they are compared with those of "
                 f"{nearest}, under a "
                 "wider, cross-platform tolerance. For the full sensitivity, "
                 "run `pplreg refresh` on unchanged code."
@@ -263,8 +283,8 @@ def _fallback(finding: Finding, stored_baselines: bool) -> str | None:
     return None
 
 
-def notes(finding: Finding, stored_baselines: bool) -> list[str]:
+def notes(finding: Finding) -> list[str]:
     """What is said once for the whole run."""
     if isinstance(finding, f.Audited | f.NotAudited):
         return ops.notes(finding)
-    return list(filter(None, [_fallback(finding, stored_baselines)]))
+    return list(filter(None, [_fallback(finding)]))

@@ -55,10 +55,15 @@ def fails_as_known(case: CaseResult) -> bool:
     return bool(case.known and case.verdict and case.verdict.exit_code)
 
 
+def excuse(case: CaseResult) -> str:
+    return "inherited" if case.inherited else "known"
+
+
 def status(case: CaseResult) -> str:
     """The verdict, or what `refresh` makes of the baseline."""
     if case.known and not case.update:
-        return f"known ({case.verdict})" if fails_as_known(case) else f"{case.verdict} (known fault)"
+        word = excuse(case)
+        return f"{word} ({case.verdict})" if fails_as_known(case) else f"{case.verdict} ({word} failure)"
     if case.update == "changed" and case.verdict:
         return f"changed ({case.verdict})"
     return case.update or case.verdict or "-"
@@ -72,19 +77,32 @@ def heading(result: Result) -> str:
     return " ".join(filter(None, [*parts, f"on {result.platform}" if result.platform else ""]))
 
 
+def share_run(result: Result) -> str:
+    return f"{len(result.cases)} of {result.suite_size or len(result.planned)} cases"
+
+
 def tally(result: Result) -> str:
     """The outcome, and how many cases had each verdict."""
     outcome = {0: "PASS", 1: "FAIL", 125: "NOT MEASURED"}[result.exit_code]
     counts: Counter[str] = Counter(
-        "known" if fails_as_known(case) else case.update or case.verdict or "scored" for case in result.cases
+        case.update or (excuse(case) if fails_as_known(case) else None) or case.verdict or "scored"
+        for case in result.cases
     )
-    order = [*reversed(Verdict), "known", "new", "changed", "unchanged", "scored"]
-    beside = sum(bool(case.known) and not fails_as_known(case) for case in result.cases)
+    order = [*reversed(Verdict), "inherited", "known", "new", "changed", "unchanged", "scored"]
+    beside = Counter(excuse(c) for c in result.cases if c.known and (c.update or not fails_as_known(c)))
     told = ", ".join(f"{counts[name]} {name}" for name in order if counts[name])
-    told += f" ({beside} with a known fault)" if beside else ""
+    if beside:
+        told += f" ({', '.join(f'{count} with {word} failures' for word, count in beside.items())})"
     if result.exploration:
         told = f"{told or 'no finding'} in {changed_code.counted(result.exploration.judged, 'drawn case')}"
-    parts = (told, changed_code.summary(result.changes), result.speeds and speeds.summary(result.speeds))
+    itself = result.engine and result.against and result.engine.libraries == result.against.libraries
+    parts = (
+        told,
+        result.partial and f"partial ({', '.join(result.partial)}): {share_run(result)}",
+        itself and "both sides are the same build",
+        changed_code.summary(result.changes),
+        result.speeds and speeds.summary(result.speeds),
+    )
     if result.speeds and not result.cases and all(speed.least is None for speed in result.speeds):
         outcome = "MEASURED"  # it has nothing to pass
     return f"{outcome}: {'; '.join(part for part in parts if isinstance(part, str) and part)}"
@@ -94,7 +112,7 @@ def culprit_title(culprit: Culprit) -> str:
     layer = None if culprit.layer is None else f"layer {culprit.layer}"
     weights = culprit.weight_type and f"{culprit.weight_type} weights"
     details = (layer, weights, " x ".join(map(str, culprit.shape)), culprit.backend)
-    return f"{culprit.op} {culprit.tensor} ({', '.join(filter(None, details))})"
+    return f"{f'{culprit.op} {culprit.tensor}'.strip()} ({', '.join(filter(None, details))})"
 
 
 def culprit_details(culprit: Culprit) -> str:

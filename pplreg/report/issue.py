@@ -4,8 +4,9 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pplreg.core.case import Case, TwinKind
+from pplreg.core.case import Case
 from pplreg.core.exploration import Discovery
+from pplreg.core.outcomes import Outcome
 from pplreg.core.result import CaseResult, Result, Verdict
 from pplreg.core.settings import Settings
 from pplreg.report import figures, outline
@@ -27,6 +28,25 @@ _SWITCHES = {
     "swa_full": "--swa-full",
     "cpu_moe": "--cpu-moe",
 }
+
+
+_CAUSES = {
+    "hang": "the engine hangs",
+    "nonfinite": "the logits hold a NaN or an infinity",
+    "variance": "a rerun gives other bits",
+}
+
+
+def cause_of(failure: Outcome) -> str:
+    if not (signature := failure.signature):
+        return "the engine refuses what the other build runs"
+    if signature.kind == "crash":
+        return f"the engine aborts: {signature.assertion or signature.signal or 'it gives up'}"
+    if signature.kind == "disagreement":
+        return f"it disagrees with its {failure.twin} twin"
+    if signature.op:
+        return f"{signature.op} is wrong"
+    return _CAUSES.get(signature.kind, "the logits differ from the other build's")
 
 
 def _command(case: Case, settings: Settings, text: str, *more: str) -> str:
@@ -59,7 +79,7 @@ def _twin_command(case: Case, twin: str, text: str) -> str | None:
     return _command(case, settings, text) if (settings := others.get(twin)) else None
 
 
-def with_llama_cpp(case: Case, record: CaseResult, text: str, twin: TwinKind | None) -> Sequence[str]:
+def with_llama_cpp(case: Case, record: CaseResult, text: str, twin: str | None) -> Sequence[str]:
     """How llama.cpp's own tool shows the failure. `twin` is the one that it was seen with."""
     if case.settings.cache_op:
         return ["llama-perplexity does not edit its cache, so it cannot show this."]

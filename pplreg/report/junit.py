@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from pplreg.core.result import CaseResult, Result, Verdict
+from pplreg.core.result import CaseResult, Result, Verdict, exit_code
 from pplreg.report import figures, outline, speeds
 
 _CASE_PROPERTIES = ("verdict", "update", "ppl", "baseline_ppl")
@@ -50,7 +50,7 @@ def render(result: Result) -> str:
     for speed in result.speeds or ():
         test = _add(suite, "testcase", name=f"speed: {speed.workload}, {speed.regime}", classname=name)
         told = [speeds.line(speed)]
-        if speed.exit_code == 1:
+        if exit_code(speed) == 1:
             _add(test, "failure", told, type="slower", message=told[0])
         else:
             _add(test, "system-out", told)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from pplreg.core.findings import Audited, Finding, NotAudited
-from pplreg.core.result import Culprit
 from pplreg.judge import culprits
 from pplreg.report import figures
 
@@ -27,18 +26,10 @@ def _group(name: str) -> str:
     return name.partition(" ")[0] if "(" in name else name
 
 
-def culprits_of(findings: Sequence[Finding]) -> list[Culprit]:
-    audits = [finding for finding in findings if isinstance(finding, Audited)]
-    wrong = culprits.of_readings([reading for each in audits for reading in each.wrong])
-    grown = [culprits.of_growth(growth) for each in audits for growth in each.grown]
-    return culprits.merged([*wrong, *grown])
-
-
-def evidence(finding: Audited) -> list[str]:
-    side = f"with {finding.twin.twin_side}, " if finding.twin else ""
-    named = culprits_of([finding])
+def evidence(findings: Sequence[Finding], side: str | None = None) -> list[str]:
+    named, lead = culprits.of_findings(findings), f"with {side}, " if side else ""
     more = [f"and {len(named) - _MOST_NAMED} more ops"] if len(named) > _MOST_NAMED else []
-    return [f"{side}{figures.culprit_title(each)}: {each.finding}" for each in named[:_MOST_NAMED]] + more
+    return [f"{lead}{figures.culprit_title(each)}: {each.finding}" for each in named[:_MOST_NAMED]] + more
 
 
 def soundness(finding: Audited) -> str:
@@ -52,7 +43,7 @@ def more_exact(finding: Audited) -> str:
 
 def notes(finding: Audited | NotAudited) -> list[str]:
     if isinstance(finding, NotAudited):
-        return [f"some ops were not compared with exact arithmetic: {finding.cause}"] * finding.by_design
+        return ["no op was compared with exact arithmetic, as a split by tensor divides their operands"]
     return [
         *(
             f"{op} has no exact reference that fits this engine, so only the logits judge it"

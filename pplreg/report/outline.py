@@ -21,12 +21,18 @@ def worst_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
 
 def nothing_measured(result: Result) -> str | None:
     """Why the run as a whole cannot pass, whatever its cases' verdicts."""
+    if result.errors:
+        return "\n".join(result.errors)
+    if result.interrupted:
+        return "the run was interrupted, so it tells only of the cases that had finished"
     if result.idle_gpus:
         return (
             f"on {', '.join(result.idle_gpus)}, every case left its matmuls or its attention to the CPU, "
             "so the GPU was not measured. Check that the device supports them, or pass --backend cpu."
         )
     if result.nothing_ran:
+        if any(case.known for case in result.cases):
+            return "every case that ran has a failure that hides all else, so nothing was measured"
         return "no case ran, so nothing was measured"
     if result.changes and result.untested:
         return changed_code.way_forward(result.changes)

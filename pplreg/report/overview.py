@@ -21,11 +21,8 @@ GLOSSARY = (
 
 def extent(result: Result) -> str | None:
     """Said wherever only a part of a suite ran."""
-    parts = (
-        [f"-k chose {len(result.planned)} of the suite's {result.suite_size} cases"]
-        if result.suite_size
-        else []
-    )
+    chose = f"-k chose {len(result.planned)} of the suite's {result.suite_size} cases"
+    parts = [chose] if result.suite_size and not {*(result.partial or ())} - {"interrupted"} else []
     if result.shard and result.shard[1] > 1 and not result.exploration:
         parts.append(
             f"shard {'/'.join(map(str, result.shard))} has {len(result.cases)} of {len(result.planned)} cases"
@@ -97,7 +94,9 @@ def families(cases: Sequence[CaseResult]) -> list[str]:
     """A sentence for each verdict."""
     by_status: dict[str, Counter[str]] = {}
     for case in cases:
-        status = "failing" if case.exit_code == 1 else "known" if case.known else figures.status(case)
+        status = (
+            "failing" if case.exit_code == 1 else figures.excuse(case) if case.known else figures.status(case)
+        )
         by_status.setdefault(status, Counter())[_family(case)] += 1
     sentences = []
     for status, counts in by_status.items():

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from pplreg.core.result import exit_code
 from pplreg.core.speed import Speed
 
 COLUMNS = ("model", "work", "speed", "interval (95%)", "finding")
@@ -19,7 +20,9 @@ def finding(speed: Speed) -> str:
     told = direction if direction == _SAME else f"{size:.1%} {direction}"
     return (
         told
-        + {0: "", 1: ", beyond --max-slowdown", 125: ", but it may be beyond --max-slowdown"}[speed.exit_code]
+        + {0: "", 1: ", beyond --max-slowdown", 125: ", but it may be beyond --max-slowdown"}[
+            exit_code(speed)
+        ]
     )
 
 
@@ -49,6 +52,6 @@ def summary(speeds: Sequence[Speed]) -> str:
 
 
 def undecided(speeds: Sequence[Speed]) -> str | None:
-    if not any(speed.exit_code == 125 for speed in speeds):
+    if not any(exit_code(speed) == 125 for speed in speeds):
         return None
     return "an interval holds the limit of --max-slowdown. Raise --duration, or time on a quieter machine."

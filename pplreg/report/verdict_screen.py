@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from pplreg.core.result import CaseResult, Result, Verdict
 from pplreg.report import changed_code, figures, outline, overview
-from pplreg.report.case_record import OLDER
 
 STYLES = {0: "green", 1: "bold red", 125: "yellow"}
 _WIDTH = 118
@@ -92,14 +91,14 @@ class Screen:
 
     def _remarks_of(self, case: CaseResult) -> Sequence[str]:
         if self.folded and case.known:  # -k or -v shows its evidence
-            return [case.known if case.known == OLDER else "known failure of this engine"]
+            return [case.known if case.inherited else "known failure of this engine"]
         warnings = [f"warning: {text}" for text in case.warnings]
         if self.folded:
             return ["more accurate than the other build"] * overview.is_more_accurate(case) + warnings
-        plain = (
-            case.verdict is Verdict.IDENTICAL and self.result.command != "variance"
-        ) or case.update == "new"
-        return [*([] if plain else case.evidence), *warnings, *(f"| {text}" for text in case.log)]
+        same = case.verdict is Verdict.IDENTICAL and self.result.command != "variance"
+        plain = same or (case.update == "new" and not (case.verdict and case.verdict.exit_code == 1))
+        log = case.log if self.verbose else case.log[-3:]
+        return [*([] if plain else case.evidence), *warnings, *(f"| {text}" for text in log)]
 
     def remarks(self) -> Iterator[Line]:
         """What the passing cases have to say, each thing once."""

@@ -9,36 +9,50 @@ import re
 import zlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 import xxhash
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from pplreg.core import trace_codec
 from pplreg.core.audit import KnownRounding
-from pplreg.core.baseline import Baseline
+from pplreg.core.baseline import Baseline, Reference
 from pplreg.core.case import FIXED
 from pplreg.core.errors import PplregError
-from pplreg.core.records import Identity, NoiseFloor, Provenance, Record, later
-from pplreg.store import pack
-from pplreg.store.documents import FormatTooNew, parse_record, read_record
-from pplreg.store.files import key_of, locked_folder, write_together
+from pplreg.core.outcomes import Outcome, hides_the_case
+from pplreg.core.records import Identity, NoiseFloor, Provenance, Record, Setup, later
+from pplreg.core.result import FORMAT
+from pplreg.store import documents, migration, pack
+from pplreg.store.documents import Corrupt, FormatTooNew
+from pplreg.store.files import key_of, locked_folder, read_text, write_together
 
-FORMAT = 1
 _PACK = "cases.jsonl"
 _MAX_JSON_BYTES, _MAX_ARRAY_BYTES = 16 << 20, 1 << 30
 _REMEDY = "Restore it from version control, or record it again with `pplreg refresh`."
 
 
-class BaselineFile(Record):
+class OutcomesFile(Record):
+    """All that is kept of a case whose own run gave no logits to trust."""
+
     format: int = FORMAT
     case: str
     corpus: str
+    identity: Identity
+    provenance: Setup
+    outcomes: list[Outcome]
+
+    @model_validator(mode="after")
+    def _has_logits_unless_it_failed(self) -> Self:
+        if not self.outcomes or isinstance(self, BaselineFile) == hides_the_case(self.outcomes):
+            raise ValueError("its outcomes do not fit its arrays")
+        return self
+
+
+class BaselineFile(OutcomesFile):
+    provenance: Provenance
     ppl: float
     chunk_ppl: list[float]
     floor: NoiseFloor
-    identity: Identity
-    provenance: Provenance
     arrays: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
     roundings: dict[str, KnownRounding] | None = later()
 
@@ -72,20 +86,56 @@ def _arrays_of(stored: BaselineFile, path: Path) -> bytes:
     return data
 
 
-def _stored(path: Path, corpus: str, case: str) -> BaselineFile | None:
-    if corpus != FIXED:
-        exists = path.exists()
-        return (
-            read_record(BaselineFile, path, "the baseline", FORMAT, _MAX_JSON_BYTES, _REMEDY)
-            if exists
-            else None
-        )
-    lines, damaged = pack.read(path)
-    if case in lines:
-        return parse_record(PackedBaseline, lines[case], path, f"the baseline of {case} in", FORMAT, _REMEDY)
-    if damaged:
-        raise PplregError(f"{path} is corrupt: a line cannot be read, and none holds {case}. {_REMEDY}")
-    return None
+def _stored(path: Path, corpus: str, case: str) -> tuple[OutcomesFile, str] | None:
+    """With the words that name it in an error."""
+    if corpus == FIXED and (line := pack.line_of(path, case, _REMEDY)):
+        text, what = line.text, f"the baseline of {case} in line {line.number} of {path}"
+    elif corpus != FIXED and path.exists():
+        text, what = read_text(path, "the baseline", _MAX_JSON_BYTES), f"the baseline {path}"
+    else:
+        return None
+    whole: type[OutcomesFile] = PackedBaseline if corpus == FIXED else BaselineFile
+    stored = documents.parse(
+        text, what, _REMEDY, migration.baseline, lambda keys: whole if "ppl" in keys else OutcomesFile
+    )
+    return stored, what
+
+
+def _baseline(stored: BaselineFile, path: Path, what: str) -> Baseline:
+    packed = isinstance(stored, PackedBaseline)
+    arrays = path if packed else _arrays_path(path, stored.arrays)
+    try:
+        if xxhash.xxh3_64_hexdigest(data := _arrays_of(stored, arrays)) != stored.arrays:
+            raise ValueError("its content does not match the hash in its name")
+        trace = trace_codec.decode(data)
+        if trace.first_nonfinite() or abs(trace.ppl / stored.ppl - 1) > 1e-5:
+            raise ValueError(f"its perplexity is {trace.ppl:.4f}, but {path.name} says {stored.ppl}")
+    except (OSError, ValueError, ZeroDivisionError, zlib.error) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise Corrupt(what if packed else f"the baseline {arrays}", cause, _REMEDY) from error
+    return Baseline(stored.provenance, stored.floor, trace, roundings=stored.roundings)
+
+
+def _file_of(reference: Reference) -> tuple[OutcomesFile, bytes]:
+    """With its arrays, if they go in a file of their own."""
+    names = ("case", "corpus", "identity", "outcomes")
+    head = {name: getattr(reference, name) for name in names}
+    if not (baseline := reference.baseline):
+        return OutcomesFile(**head, provenance=reference.setup), b""
+    assert baseline.floor is not None
+    data = trace_codec.encode(baseline.trace, for_baseline=True)
+    stored = BaselineFile(
+        **head,
+        provenance=baseline.provenance,
+        ppl=round(baseline.trace.ppl, 6),
+        chunk_ppl=[round(ppl, 6) for ppl in baseline.trace.chunk_ppl],
+        floor=baseline.floor,
+        arrays=xxhash.xxh3_64_hexdigest(data),
+        roundings=None if baseline.roundings is None else dict(baseline.roundings),
+    )
+    if reference.corpus != FIXED:
+        return stored, data
+    return PackedBaseline(**dict(stored), trace=base64.b64encode(zlib.compress(data, 9)).decode()), b""
 
 
 class BaselineStore:
@@ -113,31 +163,17 @@ class BaselineStore:
         files = {path.stem for path in folder.glob("*.json")} - set(map(file_name, cases))
         return sorted(files | (set(pack.read(folder / _PACK).lines) - set(cases)))
 
-    def load(self, platform: str, corpus: str, case: str) -> Baseline | None:
+    def load(self, platform: str, corpus: str, case: str) -> Reference | None:
         path = self.path(platform, corpus, case)
-        if not (stored := _stored(path, corpus, case)):
+        if not (found := _stored(path, corpus, case)):
             return None
-        arrays = path if corpus == FIXED else _arrays_path(path, stored.arrays)
-        try:
-            if xxhash.xxh3_64_hexdigest(data := _arrays_of(stored, arrays)) != stored.arrays:
-                raise ValueError("its content does not match the hash in its name")
-            trace = trace_codec.decode(data)
-            if trace.first_nonfinite() or abs(trace.ppl / stored.ppl - 1) > 1e-5:
-                raise ValueError(f"its perplexity is {trace.ppl:.4f}, but {path.name} says {stored.ppl}")
-        except (OSError, ValueError, ZeroDivisionError, zlib.error) as error:
-            cause = error.strerror if isinstance(error, OSError) else error
-            raise PplregError(f"the baseline {arrays} is corrupt: {cause}. {_REMEDY}") from error
-        return Baseline(
-            stored.case,
-            stored.corpus,
-            stored.identity,
-            stored.provenance,
-            stored.floor,
-            trace,
-            roundings=stored.roundings,
+        stored, what = found
+        baseline = _baseline(stored, path, what) if isinstance(stored, BaselineFile) else None
+        return Reference(
+            stored.case, stored.corpus, stored.identity, stored.provenance, stored.outcomes, baseline
         )
 
-    def replaceable(self, platform: str, corpus: str, case: str) -> Baseline | None:
+    def replaceable(self, platform: str, corpus: str, case: str) -> Reference | None:
         """A corrupt baseline may be replaced; a newer pplreg's may not."""
         try:
             return self.load(platform, corpus, case)
@@ -150,42 +186,27 @@ class BaselineStore:
         try:
             self.load(platform, corpus, case)
         except PplregError as error:
-            return str(error).removesuffix(f". {_REMEDY}")
+            return error.damage if isinstance(error, Corrupt) else str(error)
         return None
 
-    def save(self, baselines: Sequence[Baseline]) -> None:
+    def save(self, references: Sequence[Reference]) -> None:
         """New arrays go in beside the old, then each JSON file is switched by a rename."""
         arrays: dict[Path, bytes] = {}
-        documents: dict[Path, bytes] = {}
+        texts: dict[Path, bytes] = {}
         packs: dict[Path, dict[str, str]] = {}
-        for baseline in baselines:
-            path = self.path(baseline.provenance.platform, baseline.corpus, baseline.case)
-            assert baseline.floor is not None
-            data = trace_codec.encode(baseline.trace, for_baseline=True)
-            stored = BaselineFile(
-                case=baseline.case,
-                corpus=baseline.corpus,
-                ppl=round(baseline.trace.ppl, 6),
-                chunk_ppl=[round(ppl, 6) for ppl in baseline.trace.chunk_ppl],
-                floor=baseline.floor,
-                identity=baseline.identity,
-                provenance=baseline.provenance,
-                arrays=xxhash.xxh3_64_hexdigest(data),
-                roundings=None if baseline.roundings is None else dict(baseline.roundings),
-            )
-            if baseline.corpus == FIXED:
-                line = PackedBaseline(**dict(stored), trace=base64.b64encode(zlib.compress(data, 9)).decode())
-                packs.setdefault(path, {})[baseline.case] = line.model_dump_json()
-            else:
+        for each in references:
+            path, (stored, data) = self.path(each.setup.platform, each.corpus, each.case), _file_of(each)
+            if each.corpus == FIXED:
+                packs.setdefault(path, {})[each.case] = stored.model_dump_json()
+                continue
+            texts[path] = f"{stored.model_dump_json(indent=1)}\n".encode()
+            if isinstance(stored, BaselineFile):
                 arrays[_arrays_path(path, stored.arrays)] = data
-                documents[path] = f"{stored.model_dump_json(indent=1)}\n".encode()
-        if not baselines:
+        if not references:
             return
         with locked_folder(self.root):
-            write_together(
-                arrays | documents | {path: pack.updated(path, new) for path, new in packs.items()}
-            )
-            for path in documents:
+            write_together(arrays | texts | {path: pack.updated(path, new) for path, new in packs.items()})
+            for path in texts:
                 stem = glob.escape(path.stem)
                 for pattern in (f"{stem}.{'[0-9a-f]' * 16}.safetensors", f".{stem}.*.partial"):
                     for leftover in set(path.parent.glob(pattern)) - set(arrays):

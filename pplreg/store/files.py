@@ -84,8 +84,8 @@ def refuse_full_disk(folder: Path, variable: str = "PPLREG_CACHE") -> None:
         raise PplregError(f"the disk of {folder} is full. Free some space, or point {variable} at another.")
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir():
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
@@ -94,21 +94,28 @@ def _remove(path: Path) -> None:
 def make_whole(path: Path, make: Callable[[Path], object]) -> None:
     """Call `make` on a scratch path, and put the outcome in place only if it succeeds."""
     scratch = path.with_name(path.name + ".partial")
-    _remove(scratch)
+    remove(scratch)
     try:
         make(scratch)
         if scratch.is_dir():
-            _remove(path)
+            remove(path)
         scratch.replace(path)
     except (PplregError, OSError):
         refuse_full_disk(path.parent)
         raise
     finally:
-        _remove(scratch)
+        remove(scratch)
+
+
+def mark_as_used(path: Path) -> None:
+    """The cache gives up what was used least recently."""
+    with suppress(OSError):
+        os.utime(path)
 
 
 def made_once(path: Path, make: Callable[[Path], object]) -> Path:
     """Return a cache entry, making it if no process has yet."""
+    mark_as_used(path)
     if not path.exists():
         with locked(path):
             if not path.exists():

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
-from pplreg.core.result import FORMAT, Result
-from pplreg.store.documents import read_record
+from pplreg.core.result import Result
+from pplreg.store import documents, migration
+from pplreg.store.files import read_text
 
 MAX_RESULT_BYTES = 1 << 30
 
 
-def load_result(path: str | Path) -> Result:
-    remedy = "Name a file that --json wrote."
-    return read_record(Result, Path(path).expanduser(), "the result", FORMAT, MAX_RESULT_BYTES, remedy)
+def load_result(name: str | Path) -> Result:
+    path, remedy = Path(name).expanduser(), "Name a file that --json wrote."
+    text = read_text(path, "the result", MAX_RESULT_BYTES)
+    return documents.parse(text, f"the result {path}", remedy, migration.result, lambda _: Result)

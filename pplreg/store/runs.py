@@ -9,7 +9,7 @@ from pplreg.core import trace_codec
 from pplreg.core.audit import Audit
 from pplreg.core.records import Record
 from pplreg.core.runs import Run, RunInfo, Usage
-from pplreg.store.files import cache_root, write_together
+from pplreg.store.files import cache_root, mark_as_used, write_together
 
 
 class _KeptRun(Record):
@@ -29,10 +29,15 @@ def _path(key: str) -> Path:
     return cache_root() / "references" / f"run-1-{key}.json"
 
 
+def _read(key: str) -> bytes:
+    mark_as_used(_path(key))
+    return _path(key).read_bytes()
+
+
 def load(key: str) -> Run | None:
     """A damaged entry counts as none."""
     try:
-        kept = _KeptRun.model_validate_json(_path(key).read_bytes())
+        kept = _KeptRun.model_validate_json(_read(key))
         return Run(trace_codec.decode(kept.trace, likely=True), kept.info, kept.usage, None, kept.repacked)
     except (OSError, ValueError):
         return None
@@ -47,7 +52,7 @@ def save(key: str, run: Run) -> None:
 
 def load_audit(key: str) -> Audit | None:
     try:
-        return _KeptAudit.model_validate_json(_path(key).read_bytes()).audit
+        return _KeptAudit.model_validate_json(_read(key)).audit
     except (OSError, ValueError):
         return None
 

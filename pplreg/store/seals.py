@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from pplreg.store.files import digest_of, key_of, locked, make_whole, stamp, write_together
+from pplreg.store.files import digest_of, key_of, locked, make_whole, mark_as_used, stamp, write_together
 
 
 def _files(path: Path) -> list[Path]:
@@ -21,6 +21,7 @@ def made_and_sealed(path: Path, make: Callable[[Path], object]) -> Path:
     def sealed_with(key: str) -> bool:
         return seal.exists() and key.encode() in seal.read_bytes().split()
 
+    mark_as_used(seal)
     if sealed_with(stamp(_files(path))):
         return path
     with locked(path):

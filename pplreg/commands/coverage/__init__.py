@@ -2,42 +2,45 @@
 
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from pplreg.commands.coverage import record
+from pplreg.checks.lookup import StoredBaselines
+from pplreg.commands.coverage import quick, record, reference_map
 from pplreg.commands.coverage.base import Base, base_of
 from pplreg.commands.coverage.probing import Prober
-from pplreg.commands.workspace import Workspace
 from pplreg.core.case import Case
 from pplreg.core.changes import Changes, Demand
 from pplreg.core.errors import PplregError
 from pplreg.engine.coverage import diff
-from pplreg.engine.coverage.search import Search
-from pplreg.inputs.models import GENERATED
+from pplreg.engine.coverage.tracing import TracePlan
 from pplreg.inputs.suite import Suite, load_suite
+from pplreg.runner.runner import Runner
 from pplreg.store.files import cache_dir
 
 
 def by_cost(cases: Sequence[Case]) -> tuple[list[Case], list[Case]]:
     """Generated models take a moment, and real ones seconds."""
-    cheap = [case for case in cases if case.model.startswith(GENERATED)]
-    return cheap, [case for case in cases if not case.model.startswith(GENERATED)]
+    cheap = [case for case in cases if case.generated]
+    return cheap, [case for case in cases if not case.generated]
 
 
-def _spare_cases(workspace: Workspace, suite: Suite) -> list[Case]:
+def _spare_cases(runner: Runner, suite: Suite) -> list[Case]:
     """Those that only `full` has. They are optional, as the user's baselines may lack them."""
-    options = workspace.options
-    if not suite.built_in or options.select:
+    options = runner.options
+    if not suite.built_in or options.select or options.op:
         return []
     own = {case.id for case in suite.cases}
     full = options.model_copy(update={"shard": None}).cases(load_suite("full"))
-    spare = [
-        case.model_copy(update={"optional": True}) for case in full if case.id not in own and not case.known
-    ]
+    spare = [case.model_copy(update={"optional": True}) for case in full if case.id not in own]
+    if options.strict and not options.against:  # then each needs a baseline
+        stored = StoredBaselines(options.baselines, suite.built_in, strict=True)
+        with suppress(PplregError):  # each case reports what is wrong with its own
+            spare = [case for case in spare if stored.engine(runner.engines.tested.platform, [case])]
     index, count = options.shard or (1, 1)
-    return [case for case in spare[index - 1 :: count] if workspace.can_run(case)]
+    return [case for case in spare[index - 1 :: count] if runner.can_run(case)]
 
 
 def _probe(prober: Prober, cases: Sequence[Case], spare: Sequence[Case]) -> list[Case]:
@@ -53,55 +56,79 @@ def _probe(prober: Prober, cases: Sequence[Case], spare: Sequence[Case]) -> list
         if len(prober.missing(chosen | {case.id})) < len(prober.missing(chosen)):
             chosen.add(case.id)
             added.append(case)
-    prober.reached = {
-        case.id: prober.reached[case.id] for case in (*cases, *added) if case.id in prober.reached
-    }
     return added
 
 
+def _trace(runner: Runner, suite: Suite, plan: TracePlan, cases: list[Case]) -> tuple[Prober, quick.Chosen]:
+    cheap, dear = by_cost(cases)
+    is_quick = runner.options.quick and not quick.obstacle(runner, plan)
+    on_base = reference_map.of_base(runner, plan, cheap) if is_quick else {}
+    runner.progress.step("tracing which cases run them")
+    with closing(Prober(runner, plan.traced, plan.sought)) as prober:
+        if not is_quick:
+            return prober, quick.Chosen([*cases, *_probe(prober, cases, _spare_cases(runner, suite))])
+        choice = quick.Choice(runner, plan, prober, cases)
+        choice.trace(cheap, on_base)
+        if not (choice.deaths or any(prober.reached.values())):
+            choice.cases += _probe(prober, dear, _spare_cases(runner, suite))
+        return prober, choice.made()
+
+
 @contextmanager
-def changed_kernels(workspace: Workspace, base: Base) -> Iterator[tuple[Search, list[diff.Edit]]]:
-    tested = workspace.engines.tested
-    assert tested.build.source is not None
-    edits = diff.edits(base.tree, tested.build.source)
-    with tempfile.TemporaryDirectory(dir=cache_dir("coverage")) as scratch:
-        workspace.progress.step("working out which kernels changed")
-        search = Search(tested, workspace.engines.against, base.tree, Path(scratch))
-        search.run(edits)
-        yield search, edits
+def changed_kernels(runner: Runner, base: Base) -> Iterator[tuple[TracePlan, list[diff.Edit]]]:
+    tested = runner.engines.tested
+    assert tested.build.sources is not None
+    edits = diff.edits(base.tree, tested.build.sources.tree)
+    with tempfile.TemporaryDirectory(dir=cache_dir("scratch")) as scratch:
+        runner.progress.step("working out which kernels changed")
+        plan = TracePlan(tested, runner.engines.against, base.tree, Path(scratch))
+        plan.run(edits)
+        yield plan, edits
 
 
-def measure(workspace: Workspace, suite: Suite) -> tuple[Changes | None, list[Case]]:
-    """What changed and ran, and the cases to run beside the suite's."""
-    options, started = workspace.options, time.monotonic()
-    cases = [case for case in options.cases(suite) if workspace.can_run(case)]
-    if not (base := base_of(workspace, cases, suite.built_in)):
+@dataclass(frozen=True)
+class Coverage:
+    cases: list[Case]  # to judge
+    spared: Mapping[str, Collection[str]]
+    first: set[str]  # the ids of those that run the change, or died while they were traced
+    changes: Callable[[Collection[str]], Changes]  # what changed and ran, leaving out the cases named
+
+
+def measure(runner: Runner, suite: Suite, cases: Sequence[Case]) -> Coverage | None:
+    options, started = runner.options, time.monotonic()
+    runner.engines.refuse_one_engine_twice()
+    if not (base := base_of(runner, cases, suite.built_in)):
         if options.require_coverage:
             raise PplregError(
                 "--require-coverage needs to know what changed. Name a checkout with --engine, and a git ref "
                 "or another checkout with --against."
             )
-        if workspace.engines.tested.build.source:
-            workspace.note(
-                "what this checkout changes is not known, nor whether that ran; --against REF tells"
-            )
-        return None, []
-    tree = workspace.engines.tested.build.source
-    assert tree is not None
-    with changed_kernels(workspace, base) as (search, edits):
-        reached, obstacle, added = dict[str, set[str]](), None, list[Case]()
-        if any(each.signs for each in search.sought):
-            workspace.progress.step("tracing which cases run them")
-            with closing(Prober(workspace, search)) as prober:
-                added = _probe(prober, cases, _spare_cases(workspace, suite))
-                reached, obstacle = prober.reached, prober.obstacle
+        if runner.engines.tested.build.source:
+            runner.note("what this checkout changes is not known, nor whether that ran; --against REF tells")
+        quick.note_whole_suite(runner, "the change is not known without a checkout and --against")
+        return None
+    with changed_kernels(runner, base) as (plan, edits):
+        if why := quick.obstacle(runner, plan):
+            quick.note_whole_suite(runner, why)
+        traceable = any(each.signs for each in plan.sought)
+        prober, (chosen, spared) = (
+            _trace(runner, suite, plan, list(cases)) if traceable else (None, quick.Chosen(list(cases)))
+        )
+    own, judged = {case.id for case in cases}, {case.id for case in chosen}
     demand: Demand = "all" if options.require_coverage else "none" if options.allow_untested else "some"
-    changes = Changes(
-        base=base.name,
-        files=record.files(edits, base.changed_files, search.sought, set().union(*reached.values())),
-        kernels=record.kernels(search.sought, reached, obstacle, tree),
-        demand=demand,
-        added_cases=[case.id for case in added],
-        seconds=round(time.monotonic() - started, 1),
-    )
-    return changes, added
+    seconds = round(time.monotonic() - started, 1)
+
+    def changes(hidden: Collection[str]) -> Changes:
+        reached, obstacle = (prober.reached, prober.obstacle(hidden)) if prober else ({}, None)
+        seen = {name: signs for name, signs in reached.items() if name in judged and name not in hidden}
+        return Changes(
+            base=base.name,
+            files=record.files(edits, base.changed_files, plan.sought, set().union(*seen.values())),
+            kernels=record.kernels(plan.sought, seen, obstacle, plan.tree),
+            demand=demand,
+            added_cases=[case.id for case in chosen if case.id not in own],
+            seconds=seconds,
+        )
+
+    first = {*(name for name, signs in prober.reached.items() if signs), *prober.died_in} if prober else set()
+    return Coverage(chosen, spared, first, changes)

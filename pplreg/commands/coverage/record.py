@@ -1,32 +1,23 @@
 """From the signs that the cases reached to the record that a result keeps."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pplreg.core.changes import ChangedFile, ChangedKernel, ChangedLine, State
+from pplreg.core.changes import ChangedFile, ChangedKernel, ChangedLine, KernelState
 from pplreg.engine.coverage.diff import Edit
-from pplreg.engine.coverage.sought import Sought, ggml_header
+from pplreg.engine.coverage.sought import Sought, op_named_in
 from pplreg.exact.table import DEFINITIONS
-
-_SHORTEST_PART = 4  # a shorter op, such as ADD, must be a whole word of the kernel's name
-_NO_OPS = {"NONE", "COUNT", "UNARY", "GLU"}  # test-backend-ops knows the last two by their members
 
 
 class Advice:
     """What else could test a kernel, as far as its name tells its op."""
 
     def __init__(self, tree: Path) -> None:
-        names = set(re.findall(r"GGML_(?:UNARY_|GLU_)?OP_(\w+),", ggml_header(tree))) - _NO_OPS
-        self._ops = sorted(names, key=lambda op: (-len(op), op))
+        self._tree = tree
         self._graphs = "".join(path.read_text(errors="replace") for path in (tree / "src").rglob("*.cpp"))
 
     def __call__(self, kernel: Sought) -> str | None:
-        words = kernel.name.upper().split("_")
-        parts = (
-            op for op in self._ops if len(op) >= _SHORTEST_PART and op.replace("_", "") in "".join(words)
-        )
-        if not (op := next(parts, None) or next((op for op in self._ops if op in words), None)):
+        if not (op := op_named_in(kernel.name, self._tree)):
             return None
         if op in DEFINITIONS or f"ggml_{op.lower()}(" in self._graphs:
             return f"Try pplreg explore, or test-backend-ops -o {op}"
@@ -40,7 +31,7 @@ def kernels(
     for each in sought:
         signs = each.signs
         cases = [name for name, own in reached.items() if own & signs]
-        state: State = each.obstacle or ("ran" if cases else "unseen" if obstacle else "not-run")
+        state: KernelState = each.obstacle or ("ran" if cases else "unseen" if obstacle else "not-run")
         remark = obstacle or advice(each)
         found.append(
             ChangedKernel(

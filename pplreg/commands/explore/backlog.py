@@ -8,21 +8,21 @@ from pplreg.commands.explore.retrial import Retrial
 from pplreg.inputs.zoo.space import Choice
 
 
-class Failure(NamedTuple):
+class FailingDraw(NamedTuple):
     choice: Choice
     retrial: Retrial
     seconds: float  # into the search
-    likely_cause: str
+    likely_cause: object
 
 
 class Backlog:
     """Several jobs may work on it, but never two on failures that are likely to have one cause."""
 
     def __init__(self) -> None:
-        self.waiting: list[Failure] = []
-        self._in_hand, self._lock = set[str](), threading.Lock()
+        self.waiting: list[FailingDraw] = []
+        self._in_hand, self._lock = set[object](), threading.Lock()
 
-    def _take(self, most_in_hand: int) -> Failure | None:
+    def _take(self, most_in_hand: int) -> FailingDraw | None:
         with self._lock:
             free = (each for each in self.waiting if each.likely_cause not in self._in_hand)
             if len(self._in_hand) >= most_in_hand or not (failure := next(free, None)):
@@ -31,7 +31,9 @@ class Backlog:
             self._in_hand.add(failure.likely_cause)
             return failure
 
-    def work_off(self, follow_up: Callable[[Failure], None], jobs: int, stops: Callable[[], bool]) -> None:
+    def work_off(
+        self, follow_up: Callable[[FailingDraw], None], jobs: int, stops: Callable[[], bool]
+    ) -> None:
         """Returns at once if so many jobs are at it already."""
         while not stops() and (failure := self._take(jobs)):
             try:

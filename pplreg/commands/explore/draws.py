@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pplreg.commands.explore.novelty import Novelty, rarity
-from pplreg.core.case import Case
+from pplreg.core.case import GENERATED, Case
 from pplreg.core.errors import UsageError
-from pplreg.inputs.models import GENERATED
 from pplreg.inputs.suite import make_case
 from pplreg.inputs.zoo import space
 from pplreg.inputs.zoo.recipe import parameters_of, parse_address
@@ -55,7 +54,7 @@ def case_of(choice: Choice, name: str = "drawn") -> Case | None:
         case.settings.quantized_cache and sizes["head_size"] % _CACHE_BLOCK,
         space.heads_fill_the_width(choice["model"]) and sizes["heads"] * sizes["head_size"] != sizes["width"],
         "cache_sequence" in choice and "cache_op" not in choice,
-        space.weights_in(recipe) > _MOST_WEIGHTS,
+        recipe.weights > _MOST_WEIGHTS,
     )
     return None if any(faults) else case
 

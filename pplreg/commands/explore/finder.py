@@ -2,22 +2,27 @@
 
 import shlex
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pplreg.commands.explore import saving, shrinking
+from pplreg.commands.explore import saving
 from pplreg.commands.explore.bench import Bench
 from pplreg.commands.explore.draws import case_of
+from pplreg.commands.explore.failures import origin
 from pplreg.commands.explore.retrial import Retrial
-from pplreg.commands.explore.symptom import Symptom
 from pplreg.commands.verdicts import judged
-from pplreg.commands.workspace import Workspace
+from pplreg.core.errors import PplregError
 from pplreg.core.exploration import Discovery
-from pplreg.core.findings import Findings, Kind
+from pplreg.core.findings import Findings
+from pplreg.core.outcomes import Outcome
 from pplreg.core.result import Result
 from pplreg.inputs.known_faults import KnownFault
 from pplreg.inputs.zoo.space import Choice
 from pplreg.report import issue
+from pplreg.runner.runner import Runner
+from pplreg.search import shrinking
 from pplreg.store.files import write_together
 
 _MOST_MODELS_KEPT = 20
@@ -25,15 +30,15 @@ _MOST_MODELS_KEPT = 20
 
 @dataclass
 class _Cause:
-    symptom: Symptom
+    failure: Outcome
     trigger: Choice
     known: KnownFault | None
     discovery: Discovery
 
 
 class Finder:
-    def __init__(self, workspace: Workspace, bench: Bench, result: Result, folder: Path) -> None:
-        self._workspace, self._bench, self._result, self._folder = workspace, bench, result, folder
+    def __init__(self, runner: Runner, bench: Bench, result: Result, folder: Path) -> None:
+        self._runner, self._bench, self._result, self._folder = runner, bench, result, folder
         self._causes: list[_Cause] = []
         self._lock = threading.RLock()
 
@@ -44,34 +49,32 @@ class Finder:
 
     @property
     def has_news(self) -> bool:
-        return any(not cause.known for cause in self._causes)
+        return any(not case.known for case in self._result.cases)
 
     def _earlier(self, choice: Choice, retrial: Retrial, shrunk: bool) -> _Cause | None:
         """An op or an abort names its cause. A failure of the logits alone is told by its trigger."""
-        symptom, known = retrial.symptom, retrial.looks_known(choice)
+        signature, known = retrial.failure.signature, retrial.looks_known(choice)
+        # Too many kernels lie behind a matmul for it to name one.
+        named = signature and (signature.kind == "crash" or (signature.op and "MUL_MAT" not in signature.op))
         for cause in self._causes:
             if cause.known:
                 if cause.known is known:
                     return cause
                 continue
-            same_symptom = str(cause.symptom) == str(symptom)
-            if (
-                same_symptom
-                and symptom.detail
-                and (symptom.kind is Kind.CRASH or not symptom.detail.startswith("MUL_MAT"))
-            ):
+            same = origin(cause.failure) == origin(retrial.failure)
+            if same and named:
                 return cause
             needed = {
                 axis: value for axis, value in cause.trigger.items() if (axis, value) != ("model", "llama")
             }
-            if needed.items() <= choice.items() and (same_symptom or needed):
+            if needed.items() <= choice.items() and (same or needed):
                 return cause
-            if same_symptom and shrunk and cause.trigger.keys() == choice.keys():
+            if same and shrunk and cause.trigger.keys() == choice.keys():
                 return cause
         return None
 
     def _replay(self, path: Path, name: str) -> list[str]:
-        options = self._workspace.options.model_copy(update={"suite_arguments": ("--suite", str(path))})
+        options = self._runner.options.model_copy(update={"suite_arguments": ("--suite", str(path))})
         return [options.command(command, name) for command in ("check", "locate")]
 
     def _save(
@@ -79,33 +82,45 @@ class Finder:
         choice: Choice,
         stepless: Choice,
         trigger: Choice,
-        symptom: Symptom,
+        failure: Outcome,
         findings: Findings,
-        known: KnownFault | None,
-    ) -> Discovery:
-        name = saving.name_of(choice, str(symptom))
+    ) -> tuple[Discovery, bool]:
+        """With whether all its failures are known. If it cannot be written, the result still has it."""
+        cause = issue.cause_of(failure)
+        name = saving.name_of(choice, cause)
         case, for_peer, path = case_of(choice, name), case_of(stepless, name), self._folder / f"{name}.toml"
         assert case is not None and for_peer is not None
-        record = judged(
-            self._workspace, "explore", case.model_copy(update={"known": known and known.reason}), findings
-        )
-        replay = self._replay(path, name)
-        record.next_command = None if known else replay[1]
+        record, replay = judged(self._runner.options, "explore", case, findings), self._replay(path, name)
+        record.next_command = None if record.known else replay[1]
         told = shlex.join(f"{axis}={str(value).lower()}" for axis, value in trigger.items())
         found = Discovery(
-            case=name, cause=str(symptom), trigger=told, suite=str(path), report=str(path.with_suffix(".md"))
+            case=name, cause=cause, trigger=told, suite=str(path), report=str(path.with_suffix(".md"))
         )
-        saving.write_suite(path, choice, found.cause)
-        if len(self._causes) < _MOST_MODELS_KEPT:
-            saving.write_model(path.with_suffix(".gguf"), case, self._bench)
-        commands = issue.with_llama_cpp(for_peer, record, saving.TEXT, symptom.twin)
-        report = issue.render(self._result, found, case, record, commands, replay)
-        write_together({Path(found.report): report.encode()})
         self._result.cases.append(record)
-        self._workspace.progress.note(
-            f"{'known fault' if known else 'found'}: {symptom}, with {told}; see {found.report}"
+        with self._writing(name):
+            saving.write_suite(path, choice, cause)
+            text = saving.write_text(self._folder)
+            commands = issue.with_llama_cpp(for_peer, record, text, failure.twin)
+            write_together(
+                {
+                    Path(found.report): issue.render(
+                        self._result, found, case, record, commands, replay
+                    ).encode()
+                }
+            )
+            if len(self._causes) < _MOST_MODELS_KEPT:
+                saving.write_model(path.with_suffix(".gguf"), case, self._bench)
+        self._runner.progress.note(
+            f"{'known fault' if record.known else 'found'}: {cause}, with {told}; see {found.report}"
         )
-        return found
+        return found, bool(record.known)
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (PplregError, OSError) as error:
+            self._result.errors.append(f"the files of {name} were not all written: {error}")
 
     def _counted(self, choice: Choice, retrial: Retrial, shrunk: bool) -> bool:
         """Whether it has an earlier finding's cause, to whose failures it is then added."""
@@ -120,8 +135,10 @@ class Finder:
             return True
         if not (seen := retrial.confirmed(choice)):
             return False
-        draft = self._folder / f"{saving.name_of(choice, str(retrial.symptom))}.toml"
-        saving.write_suite(draft, choice, str(retrial.symptom))  # in case of Ctrl-C while it shrinks
+        cause = issue.cause_of(retrial.failure)
+        draft = self._folder / f"{saving.name_of(choice, cause)}.draft.toml"
+        with suppress(PplregError):  # it is there in case of Ctrl-C; the finding's own files report the error
+            saving.write_suite(draft, choice, cause)
         fails = retrial.while_shrinking(choice)
         stepless = trigger = shrinking.plainest(choice, fails)
         if not self._earlier(trigger, retrial, shrunk=True):
@@ -133,10 +150,9 @@ class Finder:
             stepless = retrial.without_steps(choice)
         with self._lock:  # another job may have come to the same cause
             if not self._counted(trigger, retrial, shrunk=True):
-                known = retrial.looks_known(trigger)
-                discovery = self._save(choice, stepless, trigger, *seen, known)
-                discovery.seconds = seconds
-                self._causes.append(_Cause(retrial.symptom, trigger, known, discovery))
-            if not any(Path(each.suite) == draft for each in self.discoveries):
+                discovery, is_known = self._save(choice, stepless, trigger, *seen)
+                discovery.seconds, known = seconds, retrial.looks_known(trigger) if is_known else None
+                self._causes.append(_Cause(retrial.failure, trigger, known, discovery))
+            with suppress(OSError):
                 draft.unlink()
         return True

@@ -7,6 +7,7 @@ from collections import Counter
 from functools import cache
 from typing import Any
 
+from pplreg.core.models import needs_tables
 from pplreg.inputs.zoo import space
 from pplreg.inputs.zoo.recipe import recipe_of
 from pplreg.inputs.zoo.space import Choice
@@ -61,7 +62,7 @@ def rarity(model: str) -> float:
 def _cost(choice: Choice) -> float:
     """Roughly, in units of the cheapest case."""
     recipe, keys = space.recipe(choice), space.keys_of(choice)
-    weights, tensors = space.weights_in(recipe), sum(map(len, recipe.layers))
+    weights, tensors = recipe.weights, sum(map(len, recipe.layers))
     searched = keys.get("quantize", "").startswith(("IQ1", "IQ2", "IQ3"))  # their quantizers search a grid
     steps = (keys["ctx_size"] - keys["score_from"]) / keys.get("step", keys["ctx_size"])
     calls = steps + keys["batch_size"] / keys.get("ubatch_size", 512)
@@ -92,7 +93,7 @@ class Novelty:
             for group, share in zip(self._groups(choice), shares, strict=True)
         )
         weight_type = choice.get("quantize", "")
-        tables = space.needs_tables(weight_type) and not self._seen["quantize", weight_type]
+        tables = needs_tables(weight_type) and not self._seen["quantize", weight_type]
         return new / math.sqrt(_cost(choice) + _TABLES * tables)
 
     def add(self, choice: Choice) -> None:

@@ -1,62 +1,60 @@
-"""Runs a failing draw again, and variations of it, to see which still show its symptom."""
+"""Runs a failing draw again, and variations of it, to see which still have its failure."""
 
 import time
 
-from pplreg.commands.explore import shrinking
 from pplreg.commands.explore.bench import Bench
 from pplreg.commands.explore.draws import case_of
-from pplreg.commands.explore.symptom import Symptom
-from pplreg.commands.workspace import Workspace
-from pplreg.core.findings import Findings, Kind
-from pplreg.inputs.known_faults import KnownFault, known_faults
+from pplreg.commands.explore.failures import failures, is_like, origin
+from pplreg.core.findings import Findings
+from pplreg.core.outcomes import Outcome
+from pplreg.inputs.known_faults import KnownFault, explaining
 from pplreg.inputs.zoo.space import Choice
+from pplreg.report.issue import cause_of
+from pplreg.runner.runner import Runner
+from pplreg.search import shrinking
 
 _SHRINKING_SECONDS = 60
 _TRIES_OF_A_RACE = 3
-_CHECKS_OF = {Kind.WRONG_OP: "ops", Kind.ERROR_GREW: "ops", Kind.BEYOND_TOLERANCE: "baseline"}
+_STEPS = {"twin": ("parity", "baseline"), "ops": ("ops",), "baseline": ("ops", "baseline")}
 
 
 class Retrial:
-    def __init__(self, workspace: Workspace, bench: Bench, symptom: Symptom) -> None:
-        self._workspace, self._bench, self.symptom = workspace, bench, symptom
-        self._tries = range(_TRIES_OF_A_RACE if symptom.kind is Kind.VARIANCE else 1)
+    def __init__(self, runner: Runner, bench: Bench, failure: Outcome) -> None:
+        self._runner, self._bench, self.failure = runner, bench, failure
+        self._kind = failure.signature and failure.signature.kind
+        self._tries = range(_TRIES_OF_A_RACE if self._kind == "variance" else 1)
 
     def looks_known(self, choice: Choice) -> KnownFault | None:
-        """The known fault that would give this case the symptom."""
-        if not (case := case_of(choice)):
-            return None
-        engine, symptom = self._workspace.engines.tested, self.symptom
-        platforms = [engine.platform_of("cpu")] if symptom.twin == "cpu" else []
-        if not platforms or symptom.kind is Kind.DISAGREEMENT:  # either side may be at fault
-            platforms.append(engine.platform)
-        fitting = (
+        """The fault of the registry that would excuse the failure in this case."""
+        tested, against, case = self._runner.engines.tested, self._runner.engines.against, case_of(choice)
+        fault = case and explaining(case, self.failure, tested.platform, tested.platform_of("cpu"))
+        return (
             fault
-            for fault in known_faults()
-            if any(fault.explains(case, str(symptom), platform) for platform in platforms)
+            if fault and (fault.intermittent or not against or against.backend != tested.backend)
+            else None
         )
-        return next(fitting, None)
 
     def _shows(self, choice: Choice) -> bool:
         """With only the check that saw it."""
         if not (case := case_of(choice)):
             return False
-        twin = self.symptom.twin
-        check = "parity" if twin else _CHECKS_OF.get(self.symptom.kind, "rerun")
+        twin, steps = self.failure.twin, _STEPS.get(self.failure.check, ("rerun",))
         case = case.model_copy(update={"parity": (twin,) if twin else ()})
-        checks = (check, "baseline") if self._workspace.options.against and twin else (check,)
-        fresh = self.symptom.kind is Kind.CRASH  # a process may die of what an earlier case did to its memory
-        runs = (self._bench.examine(case, checks, fresh=fresh) for _ in self._tries)
-        seen = (each for findings in runs for each in self._bench.symptoms(findings))
-        return any(each.twin == twin and each.is_like(self.symptom) for each in seen)
+        fresh = self._kind == "crash"  # a process may die of what an earlier case did to its memory
+        runs = (self._bench.examine(case, steps, fresh=fresh) for _ in self._tries)
+        return any(
+            each.twin == twin and is_like(each, self.failure) for found in runs for each in failures(found)
+        )
 
-    def confirmed(self, choice: Choice) -> tuple[Symptom, Findings] | None:
+    def confirmed(self, choice: Choice) -> tuple[Outcome, Findings] | None:
         """How it fails in fresh processes."""
         case = case_of(choice)
         assert case is not None
         for _ in self._tries:
             findings = self._bench.examine(case, confirming=True)
-            if alike := list(filter(self.symptom.is_like, self._bench.symptoms(findings))):
-                return self.symptom if self.symptom in alike else alike[0], findings
+            if alike := [each for each in failures(findings) if is_like(each, self.failure)]:
+                own = origin(self.failure), self.failure.twin
+                return min(alike, key=lambda each: (origin(each), each.twin) != own), findings
         return None
 
     def apart_from_known(self, choice: Choice) -> Choice:
@@ -84,7 +82,7 @@ class Retrial:
             if (known := self.looks_known(candidate)) and is_new:
                 return False
             if (key := frozenset(candidate.items())) not in tried:
-                self._workspace.progress.tick(f"shrinking, try {len(tried) + 1}: {self.symptom}")
+                self._runner.progress.tick(f"shrinking, try {len(tried) + 1}: {cause_of(self.failure)}")
                 tried[key] = time.monotonic() < deadline and self._shows(candidate)
             is_new |= tried[key] and not known
             return tried[key]

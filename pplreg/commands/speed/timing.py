@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 
-from pplreg.checks.prepared import PreparedCase
-from pplreg.commands.workspace import Workspace
 from pplreg.core.runs import Job, Role
 from pplreg.core.speed import Regime
 from pplreg.engine.worker import Worker
+from pplreg.runner.prepared import PreparedCase
+from pplreg.runner.runner import Runner
 
 _LEAST_ROUNDS, _USUAL_ROUNDS = 6, 12
 _SAMPLE_SECONDS = 0.05  # short, so that a pair sees the same load
@@ -49,23 +49,24 @@ def _round(task: Task, workers: Sequence[Worker], seconds: float) -> None:
     task.rounds.append(pairs)
 
 
-def _job(task: Task, workspace: Workspace, role: Role) -> Job:
+def _job(task: Task, runner: Runner, role: Role) -> Job:
     job = task.prepared.job
     settings = replace(job.settings, batch_size=min(job.settings.batch_size, job.settings.ctx_size))
-    return replace(job, settings=settings, backend=workspace.engines(role).backend)
+    return replace(job, settings=settings, backend=runner.engines(role).backend)
 
 
-def measure(workspace: Workspace, tasks: Sequence[Task], seconds: float) -> None:
+def measure(runner: Runner, tasks: Sequence[Task], seconds: float) -> None:
     """Each round has new processes. Slow work gets the least number of rounds, however long that takes."""
     deadline, roles = time.monotonic() + seconds, (Role.TESTED, Role.AGAINST)
+    runner.begin()
     for number in itertools.count(1):
         if number > _LEAST_ROUNDS and time.monotonic() > deadline - seconds / _USUAL_ROUNDS / 2:
             return
-        workspace.progress.step(f"timing, round {number}")
+        runner.progress.step(f"timing, round {number}")
         with ExitStack() as processes:
             workers = [
                 processes.enter_context(
-                    closing(workspace.engines(role).worker_for(_job(tasks[0], workspace, role)))
+                    closing(runner.executor.process(runner.engines(role), _job(tasks[0], runner, role)))
                 )
                 for role in roles
             ]
@@ -73,6 +74,6 @@ def measure(workspace: Workspace, tasks: Sequence[Task], seconds: float) -> None
                 first, *others = of_one_model
                 for side in (0, 1) if number % 2 else (1, 0):
                     with workers[side].awake():
-                        workers[side].open(_job(first, workspace, roles[side]), timed=True)
+                        workers[side].open(_job(first, runner, roles[side]), timed=True)
                 for task in (first, *others):
                     _round(task, workers, seconds / _USUAL_ROUNDS / len(tasks))

@@ -7,13 +7,12 @@ from dataclasses import replace
 from pplreg.commands import coverage
 from pplreg.commands.coverage.base import base_of
 from pplreg.commands.coverage.probing import Prober
-from pplreg.commands.workspace import Workspace
-from pplreg.core.case import SAMPLE, Case
+from pplreg.core.case import GENERATED, SAMPLE, Case
 from pplreg.core.errors import UsageError
 from pplreg.core.speed import Regime
-from pplreg.inputs.models import GENERATED
 from pplreg.inputs.suite import load_suite, make_case
 from pplreg.inputs.zoo.recipe import address_of, parse_address, recipe_of
+from pplreg.runner.runner import Runner
 
 Workload = tuple[Case, Sequence[Regime]]
 REGIMES: tuple[Regime, ...] = ("prompt", "small batches", "generation")
@@ -33,8 +32,8 @@ def tokens_of(case: Case, regime: Regime) -> int:
     return min(sizes[regime], settings.ctx_size, settings.batch_size)
 
 
-def _of_real_size(workspace: Workspace, model: str, quantize: str | None, **path: object) -> Case:
-    on_gpu, (name, _) = bool(workspace.engines.tested.gpus), parse_address(model.removeprefix(GENERATED))
+def _of_real_size(runner: Runner, model: str, quantize: str | None, **path: object) -> Case:
+    on_gpu, (name, _) = bool(runner.engines.tested.gpus), parse_address(model.removeprefix(GENERATED))
     usual, sizes = recipe_of(name).parameters, dict[str, object]()
     wanted = {**(_ON_GPU if on_gpu else _ON_CPU), "experts": min(usual["experts"], _MOST_EXPERTS)}
     wanted |= {"head_size": wanted["width"] // wanted["heads"], "kv_heads": 8} if name == "llama" else {}
@@ -46,7 +45,7 @@ def _of_real_size(workspace: Workspace, model: str, quantize: str | None, **path
         [f"{name} layers, {quantize or 'F32'}", *(f"{key}={value}" for key, value in path.items())]
     )
     keys = {"model": GENERATED + address_of(name, sizes), "quantize": quantize, "corpus": SAMPLE, "chunks": 1}
-    machine = {"ctx_size": 512 if on_gpu else 128, "threads": workspace.options.threads}
+    machine = {"ctx_size": 512 if on_gpu else 128, "threads": runner.options.threads}
     return make_case({"id": label, **keys, **machine, **path}, label)
 
 
@@ -63,15 +62,15 @@ def _plainest_cover(prober: Prober, cases: Sequence[Case]) -> Iterator[Case]:
         left -= prober.reached[best.id]
 
 
-def _reaching(workspace: Workspace, prober: Prober) -> Iterator[Workload]:
-    cases, _ = coverage.by_cost([case for case in load_suite("default").cases if workspace.can_run(case)])
+def _reaching(runner: Runner, prober: Prober) -> Iterator[Workload]:
+    cases, _ = coverage.by_cost([case for case in load_suite("default").cases if runner.can_run(case)])
     prober.probe(cases, twins=False)
     tried = set[str]()
     for small in _plainest_cover(prober, cases):
         usual = Case(id="usual", model=small.model).settings
         path = {key: getattr(small.settings, key) for key in _CHOOSE_A_PATH}
         path = {key: value for key, value in path.items() if value not in (getattr(usual, key), "on")}
-        case = _of_real_size(workspace, small.model.replace("head128", "llama"), small.quantize, **path)
+        case = _of_real_size(runner, small.model.replace("head128", "llama"), small.quantize, **path)
         if case.id not in tried and len(tried) < _MOST_MODELS:
             tried.add(case.id)
             if regimes := [each for each in REGIMES if prober.reach(_decoding(case, each))]:
@@ -85,18 +84,18 @@ def _decoding(case: Case, regime: Regime) -> Case:
     return case.model_copy(update={"id": f"{case.id}, {regime}", "settings": settings})
 
 
-def chosen(workspace: Workspace) -> list[Workload]:
-    if base := base_of(workspace, (), False):
-        with coverage.changed_kernels(workspace, base) as (search, _):
+def chosen(runner: Runner) -> list[Workload]:
+    if base := base_of(runner, (), False):
+        with coverage.changed_kernels(runner, base) as (search, _):
             if any(each.signs for each in search.sought):
-                with closing(Prober(workspace, search)) as prober:
-                    if found := list(_reaching(workspace, prober)):
-                        workspace.note(
+                with closing(Prober(runner, search.traced, search.sought)) as prober:
+                    if found := list(_reaching(runner, prober)):
+                        runner.note(
                             "these models and batch sizes were chosen because they run the changed kernels"
                         )
                         return found
             if search.sought:
-                workspace.note(
+                runner.note(
                     "no generated layer was seen to run the changed kernels, so this may not time them"
                 )
-    return [(_of_real_size(workspace, f"{GENERATED}llama", quantize), REGIMES) for quantize in _USUAL_TYPES]
+    return [(_of_real_size(runner, f"{GENERATED}llama", quantize), REGIMES) for quantize in _USUAL_TYPES]

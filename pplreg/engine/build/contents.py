@@ -5,24 +5,14 @@ import re
 import threading
 from functools import cached_property
 
-from pplreg.core.backends import GPU_BACKENDS
+from pplreg.core.backends import BACKENDS, backend_named
 from pplreg.engine.build.discovery import Build
 from pplreg.store.files import digest_of, key_of
 
-_RUNTIME_VARIABLES = (
-    "GGML_",
-    "LLAMA_",
-    "CUDA_",
-    "CUBLAS_",
-    "NVIDIA_TF32",
-    "HIP_",
-    "OMP_",
-    "MKL_",
-    "OPENBLAS_",
-)
+_RUNTIME_VARIABLES = ("GGML_", "LLAMA_", *(v for each in BACKENDS.values() for v in each.driver_variables))
 _VARIABLE_NAME = re.compile(rb"\0([A-Z][A-Z0-9_]{4,63})(?=\0)")
 _TURNS_OFF = re.compile(r"DISABLE|SERIALIZE_SUBMISSIONS")
-# These ask for more, or for a size, or only for output. Any other is taken to be on unless it is 0.
+# These turn something on, set a size or print. Any other variable is taken for a switch that 0 turns off.
 _NO_SWITCH = re.compile(
     r"DEBUG|LOG|STATS|TRACE|CHECK|OUTPUT|PATH|DEVICE|FORCE|ENABLE|ALLOW|PREFER|_USE_|SIZE|_MAX|_MIN|TYPE|_US$|_OPT$"
 )
@@ -68,7 +58,7 @@ class Contents:
 
     def switches(self, backend: str) -> list[tuple[str, str]]:
         """The engine's own variables that turn an optimization of this backend off, each with that value."""
-        own = GPU_BACKENDS[backend].variables if backend in GPU_BACKENDS else f"GGML_{backend.upper()}_"
+        own = backend_named(backend).variables
         switches = [
             (name, "1" if _TURNS_OFF.search(name) else "0")
             for name in self._names

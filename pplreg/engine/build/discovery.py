@@ -24,17 +24,33 @@ class CMakeBuild:
 
 
 @dataclass(frozen=True)
+class Sources:
+    """A checkout at one moment. The user may edit it or switch branches while pplreg runs."""
+
+    checkout: Path
+    tree: Path  # a copy that stays as it is
+    commit: str | None = None
+    branch: str | None = None
+    merging: str | None = None  # the other commit of an unfinished merge
+    edited: tuple[str, ...] = ()  # the files that are not as in the commit
+
+
+@dataclass(frozen=True)
 class Build:
     name: str  # how the user named it
     libraries: tuple[Path, ...]  # in the order to load them, libllama last
     backend_folder: Path
     includes: tuple[Path, ...]
-    source: Path | None = None
+    sources: Sources | None = None
     commit: str | None = None
     dirty: bool | None = None
     version: str | None = None
     branch: str | None = None
     cmake: CMakeBuild | None = None
+
+    @property
+    def source(self) -> Path | None:
+        return self.sources.checkout if self.sources else None
 
     def all_libraries(self) -> list[Path]:
         """With the loadable backends, each file once."""
@@ -152,7 +168,8 @@ def _installed_version(prefixes: list[Path]) -> dict[str, str]:
     return {}
 
 
-def inspect(name: str, built: Path, source: Path | None, headers: Path | None = None) -> Build:
+def inspect(name: str, built: Path, sources: Sources | None, headers: Path | None = None) -> Build:
+    source = sources.checkout if sources else None
     refuse_unsupported(headers or source or built)
     if not (llama := _libllama(built)):
         if any(any(built.glob(f"{place}/libllama.a")) for place in ("src", "lib", "lib64")):
@@ -166,7 +183,7 @@ def inspect(name: str, built: Path, source: Path | None, headers: Path | None = 
         )
     folder = llama.parent
     prefixes = [built, folder.parent]
-    includes = _includes([headers] if headers else [source] if source else prefixes)
+    includes = _includes([headers] if headers else [sources.tree] if sources else prefixes)
     if includes is None:
         raise HeadersMissing(
             f"no llama.h and ggml.h in {headers or source or built}. Struct layouts come from the build's "
@@ -176,12 +193,11 @@ def inspect(name: str, built: Path, source: Path | None, headers: Path | None = 
     backend_folder = next((home for home in homes if any(home.glob("libggml-cpu*"))), folder)
     installed = _installed_version(prefixes)
     commit, dirty, branch = installed.get("BUILD_COMMIT"), None, None
-    if source and (source / ".git").exists() and (commit := git(source, "rev-parse", "HEAD")):
-        dirty = bool(git(source, "status", "--porcelain", "--untracked-files=no"))
-        branch = git(source, "branch", "--show-current") or None
+    if sources and sources.commit:
+        commit, dirty, branch = sources.commit, bool(sources.edited), sources.branch
     version, cmake = installed.get("VERSION"), cmake_build(built)
     return Build(
-        name, _libraries(llama), backend_folder, includes, source, commit, dirty, version, branch, cmake
+        name, _libraries(llama), backend_folder, includes, sources, commit, dirty, version, branch, cmake
     )
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from pplreg.core.errors import PplregError
 from pplreg.engine.build.discovery import Build, CMakeBuild, cmake_cache, library_name
+from pplreg.engine.build.trees import ENGINE_FOLDERS
 
-_ENGINE_PARTS = ("src", "include", "ggml", "cmake", "CMakeLists.txt")
+_ENGINE_PARTS = (*ENGINE_FOLDERS, "CMakeLists.txt")
 # A library that is only to be linked against a newer one holds the same code.
 _SHARED_LIBRARY = re.compile(r"\.(so|dylib)[.\d]*$")
 

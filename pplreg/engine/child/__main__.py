@@ -1,5 +1,6 @@
 """Serves the supervisor's calls. Usage: python -m pplreg.engine.child CHANNEL_FD LIFELINE_FD"""
 
+import gc
 import os
 import resource
 import select
@@ -9,7 +10,7 @@ import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from pplreg.core.errors import PplregError, Unsupported
+from pplreg.core.errors import OutOfMemory, PplregError
 from pplreg.engine.child import log
 from pplreg.engine.child.context import ComputeFailure
 from pplreg.engine.child.session import Session
@@ -35,7 +36,7 @@ class Server:
             if session := self._session:
                 # Only the log shows the quantizer's progress; elsewhere a stuck kernel might fill it.
                 now = (session.beats, session.library.api.pr_heartbeats(), self._quantizing and log.mark())
-                if now != last:
+                if now != last or session.waiting:
                     self.send("alive", None)
                 last = now
 
@@ -49,20 +50,25 @@ class Server:
                     self.send("result", None)
                 else:
                     self.send("result", getattr(self._session, method)(*arguments, **options))
-            except Unsupported as error:
-                self.send("unsupported", str(error))
-            except (PplregError, OSError) as error:
-                self.send("error", str(error))
+            except PplregError as error:
+                self.send("error", error)
+            except OSError as error:
+                self.send("error", PplregError(str(error)))
             except ComputeFailure as error:
                 self.send("fault", str(error))
             except MemoryError:
-                self.send("error", "the engine's process ran out of memory. Use a smaller context or batch.")
+                self.send(
+                    "error",
+                    OutOfMemory("the engine's process ran out of memory. Use a smaller context or batch."),
+                )
             except Exception as error:  # dying of it would look like a crash of the kernels
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 self.send(
                     "error",
-                    f"pplreg's own code failed in the engine's process, at {Path(place.filename).name}:"
-                    f"{place.lineno}: {error!r}. It says nothing about the kernels; please report it.",
+                    PplregError(
+                        f"pplreg's own code failed in the engine's process, at {Path(place.filename).name}:"
+                        f"{place.lineno}: {error!r}. It says nothing about the kernels; please report it."
+                    ),
                 )
 
 
@@ -73,6 +79,8 @@ def exit_with_parent(lifeline: int) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # the supervisor had it off during the imports, which it slows by an eighth
+    gc.enable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump would hold the whole model
     server = Server(Connection(int(sys.argv[1])))
     threading.Thread(target=exit_with_parent, args=(int(sys.argv[2]),), daemon=True).start()

@@ -1,7 +1,6 @@
 """Audits a batch: one pass lists its nodes, and the next stops around some, to compute them again exactly."""
 
 import ctypes as c
-import platform
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -22,12 +21,11 @@ from pplreg.exact import sampling
 from pplreg.exact.chain import Chain, Step, Undecidable, ancestors
 from pplreg.exact.table import DEFINITIONS
 
-_X86 = platform.machine().lower() in ("x86_64", "amd64")
 Found = list[tuple[range, Reading]]  # each with the stretch of the graph that it is of
 
 
 def _group(op: str, outline: Outline) -> str:
-    if op not in DEFINITIONS or DEFINITIONS[op].place != "heavy":
+    if op not in DEFINITIONS or DEFINITIONS[op].role != "heavy":
         return op
     tokens = "1" if outline.tokens == 1 else "few" if outline.tokens <= SMALL_BATCH else "many"
     return f"{op}({outline.matrix_type.decode()}) {tokens}"
@@ -37,7 +35,7 @@ class _Lister(Hook):
     def __init__(self, library: Library, calls: set[int], with_layouts: bool) -> None:
         super().__init__(library)
         self._calls, self._with_layouts, self._outline = calls, with_layouts, Outline()
-        self._places: dict[int | None, int] = {}
+        self._indices: dict[int | None, int] = {}
         self._piece, self._device, self._after_logits = 0, b"", False
         self.graph: list[sampling.Entry] = []
         self.layouts: set[str] = set()
@@ -53,16 +51,16 @@ class _Lister(Hook):
             self._piece += self.api.pr_op(tensor) not in NO_WORK  # an empty node, which frees its inputs
             return False
         # The next ubatch's graph is built where the last one was, though it may begin with other nodes.
-        if self._after_logits or tensor in self._places:
+        if self._after_logits or tensor in self._indices:
             self._piece += 1
-            self._places.clear()
+            self._indices.clear()
         self._after_logits = self.api.pr_names(tensor).startswith(b"result_output")
         device = outline.buffer.partition(b"_")[0]
         self._piece, self._device = self._piece + (device != self._device), device
         if self._with_layouts and (node := self.identify(tensor)):
             self.layouts.add(node.layout)
         self.layers.append(self.follow_layer(tensor))
-        self._places[tensor], op = len(self.graph), outline.op.decode()
+        self._indices[tensor], op = len(self.graph), outline.op.decode()
         entry = sampling.Entry(
             *(
                 self.call,
@@ -75,8 +73,8 @@ class _Lister(Hook):
             ),
             backend_of(outline.buffer.decode()),
             outline.largest,
-            self._places.get(outline.memory),
-            tuple(map(self._places.get, outline.sources)),
+            self._indices.get(outline.memory),
+            tuple(map(self._indices.get, outline.sources)),
         )
         self.graph.append(entry)
         return False
@@ -115,10 +113,9 @@ class _Judge(Hook):
             raise Unreadable
         inside = {tensor: step for step, (tensor, _) in enumerate(self._nodes)}
         step = self._operands.step(tensor, inside)
-        backend = "x86" if _X86 and entry.backend in ("cpu", "blas") else entry.backend
-        self._steps.append(
-            replace(step, call=replace(step.call, backend=backend, effort=self._auditor.effort))
-        )
+        rounds = self._auditor.library.inventory.rounds(entry.backend)
+        call = replace(step.call, rounds=rounds, effort=self._auditor.effort)
+        self._steps.append(replace(step, call=call))
         self._nodes.append((tensor, replace(node, layer=self._layers[at])))
 
     def computed(self, tensor: int) -> None:

@@ -4,7 +4,7 @@ import ctypes as c
 
 import numpy as np
 
-from pplreg.core.errors import PplregError, Unsupported
+from pplreg.core.errors import OutOfMemory, Unsupported
 from pplreg.core.script import Edit
 from pplreg.core.settings import DRAFT, Settings
 from pplreg.core.trace import Array
@@ -46,7 +46,9 @@ class Context:
             self._callback = c.cast(self._api.pr_census_on_node, ON_NODE)
         options = self._options()
         if min(options.type_k, options.type_v) < 0:
-            raise Unsupported("this engine lacks that cache type. Choose another, or use a newer engine.")
+            raise Unsupported(
+                "type", "this engine lacks that cache type", "Choose another, or use a newer engine."
+            )
         start = log.mark()
         self.handle = self._api.pr_open_context(model.handle, c.byref(options), self._callback)
         if not self.handle:
@@ -125,7 +127,9 @@ class Context:
         self._refuse_failed_work(start)
         if not done:
             raise Unsupported(
-                f"the engine cannot {edit.action} this model's cache. Choose another cache_op, or drop it."
+                "setting",
+                f"the engine cannot {edit.action} this model's cache",
+                "Choose another cache_op, or drop it.",
             )
 
     def decode(self, entries: Array, number: int = 0, wait: bool = True) -> None:
@@ -138,9 +142,8 @@ class Context:
             self._hook_error = None
             raise error
         if status in _OUT_OF_ROOM:
-            raise PplregError(
-                f"the engine has no room for this batch: {log.reason(log.since(start))}. Use a smaller one."
-            )
+            said = log.reason(log.since(start))
+            raise log.error(said, f"the engine has no room for this batch: {said}", "Use a smaller one.")
         self._refuse_failed_work(start)
         if status:
             raise ComputeFailure(f"decoding failed with status {status}")
@@ -157,7 +160,7 @@ class Context:
         if not (failure := log.failed_command_buffer(log.since(start))):
             return
         if "OutOfMemory" in failure:
-            raise PplregError(f"the GPU ran out of memory: {failure}. Use a smaller context or batch.")
+            raise OutOfMemory(f"the GPU ran out of memory: {failure}. Use a smaller context or batch.")
         raise ComputeFailure(failure)
 
     def close(self) -> None:

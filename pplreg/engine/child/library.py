@@ -86,7 +86,7 @@ _BRIDGE: dict[str, tuple[Any, ...]] = {
     "pr_layout_matches": (c.c_bool,),
     "pr_start": (None, TEXT, c.c_bool),
     "pr_each_library": (None, ON_TEXT),
-    "pr_each_cpu_feature": (None, ON_TEXT),
+    "pr_each_feature": (None, INT, ON_TEXT),
     "pr_device_count": (INT,),
     "pr_device": (None, INT, POINTER),
     "pr_device_memory_free": (c.c_int64, INT),
@@ -112,6 +112,7 @@ _BRIDGE: dict[str, tuple[Any, ...]] = {
     "pr_names": (TEXT, POINTER),
     "pr_census_clear": (None,),
     "pr_each_census_field": (None, ON_TEXT),
+    "pr_each_shape": (None, ON_TEXT),
     "pr_outline": (None, POINTER, POINTER),
     "pr_synchronize": (None, POINTER),
     "pr_read": (None, POINTER, POINTER),
@@ -143,6 +144,13 @@ def _collect(each: Callable[[Any], None]) -> list[str]:
     return found
 
 
+def _ggml_version() -> str | None:
+    if not (version := getattr(c.CDLL(None), "ggml_version", None)):
+        return None
+    version.restype = c.c_char_p
+    return str(version().decode())
+
+
 class Library:
     def __init__(self, launch: Launch) -> None:
         self._tracers = [c.CDLL(str(path), c.RTLD_GLOBAL) for path in launch.tracers or ()]
@@ -166,23 +174,28 @@ class Library:
         self.reducer = load_reducer(launch.reducer)
         self.features = launch.features
         devices = tuple(self._device(index) for index in range(self.api.pr_device_count()))
-        if not any(device.backend == "cpu" for device in devices):
+        if not (cpu := next((device for device in devices if device.name == "CPU"), None)):
             raise PplregError(
                 f"the engine found no CPU backend in {launch.backend_folder}. Build its `llama` target again."
             )
         loaded = (library_name(Path(path)) for path in _collect(self.api.pr_each_library))
         own = tuple(name for name in loaded if name.startswith(("llama", "ggml")))
-        self.inventory = Inventory(devices, tuple(_collect(self.api.pr_each_cpu_feature)), own)
+        self.inventory = Inventory(devices, cpu.features, own, _ggml_version())
 
     def signs(self) -> set[str]:
         """Of the traced code that ran since the last call."""
         return {sign for tracer in self._tracers for sign in _collect(tracer.pr_each_sign)}
 
+    def shapes(self) -> frozenset[str]:
+        """Of the nodes in a traced engine's census."""
+        return frozenset(_collect(self.api.pr_each_shape))
+
     def require(self, feature: str, setting: str) -> None:
         if feature not in self.features:
             raise Unsupported(
-                f"this engine lacks the setting {setting} (its llama.h has no {feature}). "
-                "Leave the case out with -k, or use a newer engine."
+                "setting",
+                f"this engine lacks the setting {setting} (its llama.h has no {feature})",
+                "Use a newer engine.",
             )
 
     def limit_loading_threads(self, threads: int) -> None:
@@ -216,6 +229,6 @@ class Library:
         name, description, backend = (
             text.decode(errors="replace").strip() for text in (facts.name, facts.description, facts.backend)
         )
-        return Device(
-            index, name, description, backend_of(backend), bool(facts.is_gpu), bool(facts.integrated)
-        )
+        features = tuple(_collect(lambda report: self.api.pr_each_feature(index, report)))
+        is_gpu, integrated = bool(facts.is_gpu), bool(facts.integrated)
+        return Device(index, name, description, backend_of(backend), is_gpu, integrated, features)

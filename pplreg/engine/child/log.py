@@ -5,28 +5,30 @@ import re
 import sys
 from pathlib import Path
 
-from pplreg.core.errors import PplregError, Unsupported
+from pplreg.core.errors import Lack, OutOfMemory, PplregError, Unsupported
 from pplreg.core.settings import Settings
-from pplreg.engine.protocol import SHARED, backend_of
+from pplreg.engine.protocol import SHARED, SHORT_OF_MEMORY, backend_of
 
 _ERROR_LINE = re.compile(r"error|fail|invalid|unknown|cannot|not support|requires|must ", re.IGNORECASE)
 _NO_SUCH_PATH = re.compile(r"not support|unsupported|not compatible|incompatible|requires", re.IGNORECASE)
-_NOT_UNDERSTOOD = re.compile(
-    r"unknown model architecture|invalid ggml type|hyperparameters|missing tensor|' not found"
-    r"|wrong (shape|number)|invalid type"
-)
-_NO_SUCH_SPLIT = re.compile(r"not support split buffers|SPLIT_MODE_\w+ not implemented")
+_LACKS: dict[Lack, str] = {
+    "setting": r"not support split buffers|SPLIT_MODE_\w+ not implemented",
+    "architecture": "unknown model architecture",
+    "type": "invalid (ggml )?type",
+    "model": r"error loading model(?!.*(open|read|mmap|alloc|[mM]emory))",  # unless the machine is at fault
+}
 REPACKING = re.compile("REPACK|AMX|AARCH64|KLEIDIAI")  # buffers that lay weights out anew
 _FAILED_BUFFER = re.compile(r"command buffer \d+ failed with status.*(\nerror: .*)?")
 
 
 def mark() -> int:
     """The present end of the log, which the supervisor made this process's standard error."""
-    return os.fstat(sys.stderr.fileno()).st_size
+    return os.lseek(sys.stderr.fileno(), 0, os.SEEK_END)
 
 
 def since(start: int) -> str:
-    return os.pread(sys.stderr.fileno(), mark() - start, start).decode(errors="replace")
+    size = mark() - start
+    return os.pread(sys.stderr.fileno(), size, start).decode(errors="replace") if size else ""
 
 
 def reason(log: str) -> str:
@@ -46,20 +48,22 @@ def pipelines(log: str) -> list[str]:
     return re.findall(r"compiling pipeline: base = '(\w+)'", log)
 
 
+def error(said: str, cause: str, advice: str) -> PplregError:
+    return (OutOfMemory if SHORT_OF_MEMORY.search(said) else PplregError)(f"{cause}. {advice}")
+
+
 def refusal(log: str) -> PplregError:
     """Why a context could not be opened. Only the engine's own word makes it a path that does not exist."""
-    cause = reason(log)
-    return (Unsupported if _NO_SUCH_PATH.search(cause) else PplregError)(
-        f"the engine refused these settings: {cause}. "
-        "Change them, or use a smaller context or batch if memory is short."
-    )
+    said = reason(log)
+    cause = f"the engine refused these settings: {said}"
+    advice = "Change them, or use a smaller context or batch if memory is short."
+    return Unsupported("setting", cause, advice) if _NO_SUCH_PATH.search(said) else error(said, cause, advice)
 
 
-def mismatch(name: str, asked: object, got: object, error: type[PplregError] = PplregError) -> PplregError:
-    return error(
-        f"{name} did not take effect: asked for {asked}, but the engine reports {got}. "
-        "Choose a value that this engine and model support, or check that --headers match the build."
-    )
+def mismatch(name: str, asked: object, got: object, optional_path: bool = False) -> PplregError:
+    cause = f"{name} did not take effect: asked for {asked}, but the engine reports {got}"
+    advice = "Choose a value that this engine and model support, or check that --headers match the build."
+    return Unsupported("setting", cause, advice) if optional_path else PplregError(f"{cause}. {advice}")
 
 
 def _buffer_backends(log: str, kind: str) -> set[str]:
@@ -67,13 +71,13 @@ def _buffer_backends(log: str, kind: str) -> set[str]:
 
 
 def load_refusal(log: str, path: Path) -> PplregError:
-    cause = reason(log)
-    if _NO_SUCH_SPLIT.search(cause):
-        return Unsupported(f"the engine has no such split: {cause}. Choose another split_mode.")
-    return (Unsupported if _NOT_UNDERSTOOD.search(cause) else PplregError)(
-        f"the engine cannot load {path}: {cause}. "
-        "Check that this engine knows the model, and that memory suffices."
-    )
+    said = reason(log)
+    lack = next((lack for lack, pattern in _LACKS.items() if re.search(pattern, said)), None)
+    if lack == "setting":
+        return Unsupported(lack, f"the engine has no such split: {said}", "Choose another split_mode.")
+    cause = f"the engine cannot load {path}: {said}"
+    advice = "Check that this engine knows the model, and that memory suffices."
+    return Unsupported(lack, cause, advice) if lack else error(said, cause, advice)
 
 
 def repacked(log: str) -> bool:
@@ -114,11 +118,13 @@ def confirm_context(log: str, settings: Settings) -> bool | None:
     if not settings.kv_offload and _buffer_backends(log, "KV") - {"cpu"}:
         raise mismatch("kv_offload", "false", "a cache on the GPU")
     if settings.kv_unified and not re.search(r"kv_unified += true", log):
-        raise mismatch("kv_unified", "true", "false", Unsupported)
+        raise mismatch("kv_unified", "true", "false", optional_path=True)
     if settings.swa_full and "SWA KV cache" in log and "full-size SWA" not in log:
-        raise mismatch("swa_full", "true", "false", Unsupported)
+        raise mismatch("swa_full", "true", "false", optional_path=True)
     states = re.findall(r"(?:flash_attn += |Flash Attention.*?)(enabled|disabled|\b[01]\b)", log)
     flash_attn = states[-1] in ("enabled", "1") if states else None
     if settings.flash_attn != "auto" and flash_attn != (settings.flash_attn == "on"):
-        raise mismatch("flash_attn", settings.flash_attn, states[-1] if states else "nothing", Unsupported)
+        raise mismatch(
+            "flash_attn", settings.flash_attn, states[-1] if states else "nothing", optional_path=True
+        )
     return flash_attn

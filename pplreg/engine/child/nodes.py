@@ -28,7 +28,6 @@ class Hook:
         self._occurrences: Counter[str] = Counter()
         self.call = self.asked = 0  # the latter counts the nodes of this call, for a hook that keeps it
         self._layer: int | None = None
-        self._previous: int | None = None
 
     def begin_call(self, number: int) -> None:
         self.call, self.asked = number, 0
@@ -72,20 +71,16 @@ class Hook:
         label = inputs[0] if inputs and (not name or op == "FLASH_ATTN_EXT") else name
         identity = f"{op} {label} {[weight for weight, _ in weights]} {facts.shape[:]}"
         self._occurrences[identity] += 1
-        previous, self._previous = self._previous, tensor
         return Node(
             key=f"{self.call} {identity} {self._occurrences[identity]}",
             op=op,
             tensor=name or f"{op.lower()}({', '.join(filter(None, inputs))})",
             layer=self.follow_layer(tensor),
             weight_type=weights[0][1] if weights else None,
-            input_types=tuple(source.type.decode() for source in sources),
             shape=tuple(facts.shape),
             masks=any("mask" in text for text in (name, *inputs)) and op not in _ATTENTION,
             backend=backend_of(facts.buffer.decode()),
             layout=f"{op} {len(sources)} {bytes(facts.parameters).rstrip(bytes(1)).hex()}",
-            reads_previous=previous in facts.sources
-            or any(s.op in NO_WORK and s.sources[0] == previous for s in sources),
         )
 
     def read(self, tensor: int) -> Array:

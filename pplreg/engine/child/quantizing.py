@@ -2,12 +2,14 @@
 
 import ctypes as c
 import os
+import re
 
-from pplreg.core.errors import PplregError
+from pplreg.core.errors import PplregError, Unsupported
 from pplreg.core.models import Quantizing
 from pplreg.engine.child import log
 from pplreg.engine.child.library import Importance, Library, QuantizeOptions
 
+_SIZES_DO_NOT_FIT = re.compile(r"no tensor type fallback|invalid \S+block_size")
 # Types that llama-quantize reaches only with --tensor-type.
 _BY_TENSOR_TYPE = ("NVFP4", "F8_E4M3")
 
@@ -29,7 +31,7 @@ def quantize(library: Library, task: Quantizing, threads: int) -> None:
         raise PplregError(f"the bundled engine has no weight type {task.file_type}. Choose another.")
     start = log.mark()
     if api.pr_quantize(os.fsencode(task.source), os.fsencode(task.target), c.byref(options)):
-        raise PplregError(
-            f"cannot quantize to {task.file_type}: {log.reason(log.since(start))}. "
-            "Choose another type, or check the importance matrix and the free space of the cache."
-        )
+        cause = f"cannot quantize to {task.file_type}: {log.reason(log.since(start))}"
+        if _SIZES_DO_NOT_FIT.search(cause):
+            raise Unsupported("setting", cause, "Choose another type.")
+        raise PplregError(f"{cause}. Check the type, the importance matrix and the free space of the cache.")

@@ -4,13 +4,15 @@ import ctypes as c
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from pplreg.core.script import Call, Edit, script
+from pplreg.core.script import Call, Edit, brief_script, script
 from pplreg.core.trace import LIKELY_TOKENS, TOP_TOKENS, Array, Trace
 from pplreg.engine.child.context import Context
 from pplreg.engine.child.library import Figures
@@ -22,7 +24,10 @@ Tap = Callable[[range, Array, Array], None]
 
 
 class BatchFigures:
-    """The arrays that the reducer fills for one batch. Each chunk's last output predicts nothing."""
+    """The arrays that the reducer fills for one batch. Each chunk's last output predicts nothing.
+
+    The tokens that a brief run does not reach keep the fingerprint 0.
+    """
 
     def __init__(self, tokens: Array, first: int, vocabulary: int, likely: bool = False) -> None:
         self.first, self._likely = first, likely
@@ -30,19 +35,14 @@ class BatchFigures:
         shape = (len(tokens), tokens.shape[1] - first)
         self.arrays: dict[str, Array] = {
             "targets": np.zeros(shape, np.int32),
-            "nll": np.empty(shape, np.float32),
-            "entropy": np.empty(shape, np.float32),
-            "top_ids": np.empty((*shape, top), np.int32),
-            "top_logprobs": np.empty((*shape, top), np.float32),
-            "fingerprints": np.empty(shape, np.uint64),
+            "nll": np.zeros(shape, np.float32),
+            "entropy": np.zeros(shape, np.float32),
+            "top_ids": np.zeros((*shape, top), np.int32),
+            "top_logprobs": np.zeros((*shape, top), np.float32),
+            "fingerprints": np.zeros(shape, np.uint64),
         }
         self.arrays["targets"][:, :-1] = tokens[:, first + 1 :]
         self.struct = Figures(vocabulary, top, **{k: a.ctypes.data for k, a in self.arrays.items()})
-
-    def slots(self, call: Call) -> Array:
-        outputs = self.arrays["nll"].shape[1]
-        scored = ((span.chunk * outputs - self.first, span.scored(self.first)) for span in call)
-        return np.concatenate([np.arange(at.start, at.stop, dtype=np.int64) + base for base, at in scored])
 
     def trace(self) -> Trace:
         digests = tuple(xxhash.xxh3_64_hexdigest(row.tobytes()) for row in self.arrays["fingerprints"])
@@ -56,18 +56,30 @@ class BatchFigures:
         return Trace(self.first, digests, **scored)
 
 
-def _entries(call: Call, tokens: Array, first: int, vocabulary: int) -> Array:
-    entries, done = np.empty((sum(len(span.tokens) for span in call), 4), np.int32), 0
+class _Filled(NamedTuple):
+    """A call, with all that does not depend on the text."""
+
+    entries: Array  # for `Context.decode`, but each token is still its place in the batch
+    decoys: Array
+    slots: Array  # of its outputs, in the batch's flat [chunk, output] figures
+
+    def with_tokens(self, tokens: Array, vocabulary: int) -> Array:
+        entries = self.entries.copy()
+        entries[:, 0] = (tokens.ravel()[entries[:, 0]] + self.decoys) % vocabulary
+        return entries
+
+
+@lru_cache(maxsize=4096)
+def _filled(call: Call, first: int, size: int) -> _Filled:
+    """Hundreds of cases make the same calls, and on a tiny model this would take as long as decoding."""
+    rows = []
     for span in call:
-        part, indices = (
-            entries[done : done + len(span.tokens)],
-            np.arange(span.tokens.start, span.tokens.stop),
-        )
-        part[:, 0] = (tokens[span.chunk, indices] + span.decoy) % vocabulary
-        part[:, 1], part[:, 2] = indices + span.offset, span.sequence
-        part[:, 3] = not span.decoy and indices >= first
-        done += len(part)
-    return entries
+        at = np.arange(span.tokens.start, span.tokens.stop)
+        wanted, slots = (at >= first) & (not span.decoy), span.chunk * (size - first) + at - first
+        columns = (span.chunk * size + at, at + span.offset, span.sequence, wanted, span.decoy, slots)
+        rows.append(np.stack(np.broadcast_arrays(*columns), axis=1))
+    table = np.concatenate(rows)
+    return _Filled(table[:, :4].astype(np.int32), table[:, 4].copy(), table[table[:, 3] == 1, 5])
 
 
 def decode_only(
@@ -82,7 +94,8 @@ def decode_only(
         if isinstance(step, Edit):
             context.edit(step)
         else:
-            context.decode(_entries(step, tokens, context.settings.first_scored, vocabulary.size), number)
+            call = _filled(step, context.settings.first_scored, tokens.shape[1])
+            context.decode(call.with_tokens(tokens, vocabulary.size), number)
             on_call()
 
 
@@ -90,11 +103,16 @@ class Scorer:
     """With several contexts, one decodes while the logits of the others are reduced in place."""
 
     def __init__(
-        self, contexts: Sequence[Context], threads: int, likely: bool, tap: Tap | None = None
+        self,
+        contexts: Sequence[Context],
+        threads: int,
+        likely: bool,
+        tap: Tap | None = None,
+        brief: bool = False,
     ) -> None:
         self._contexts, self._likely, self._tap = contexts, likely, tap
         self._settings, self._model = contexts[0].settings, contexts[0].model
-        self._threads = threads
+        self._threads, self._script = threads, brief_script if brief else script
         self._pool = ThreadPoolExecutor(self._threads)
         self.decode_seconds = 0.0
 
@@ -105,17 +123,17 @@ class Scorer:
         on_batch: Callable[[Trace], None],
         on_call: Callable[[], None],
     ) -> None:
-        pending: deque[Future[Trace]] = deque()
+        pending: deque[Callable[[], Trace]] = deque()
         started = time.perf_counter()
         with self._pool, ThreadPoolExecutor(len(self._contexts)) as finishers:
             for number, chunks in enumerate(batches):
                 context = self._contexts[number % len(self._contexts)]
                 finish = self._decode(context, chunks, tokens[chunks.start : chunks.stop].copy(), on_call)
-                pending.append(finishers.submit(finish))
+                pending.append(finishers.submit(finish).result if len(self._contexts) > 1 else finish)
                 if len(pending) == len(self._contexts):
-                    on_batch(pending.popleft().result())
-            for future in pending:
-                on_batch(future.result())
+                    on_batch(pending.popleft()())
+            for finished in pending:
+                on_batch(finished())
         if len(self._contexts) > 1:  # calls then return before the device is done
             self.decode_seconds = time.perf_counter() - started
 
@@ -132,12 +150,13 @@ class Scorer:
         if vocabulary.adds_bos:
             tokens[:, 0] = vocabulary.bos
         context.clear()
-        steps, slots = script(self._settings, len(tokens)), np.empty(0, np.int64)
+        steps, slots = self._script(self._settings, len(tokens)), np.empty(0, np.int64)
         for number, step in enumerate(steps):
             if isinstance(step, Edit):
                 context.edit(step)
                 continue
-            entries, slots = _entries(step, tokens, first, vocabulary.size), figures.slots(step)
+            call = _filled(step, first, tokens.shape[1])
+            entries, slots = call.with_tokens(tokens, vocabulary.size), call.slots
             started = time.perf_counter()
             context.decode(entries, number, wait=len(self._contexts) == 1)
             self.decode_seconds += time.perf_counter() - started

@@ -1,18 +1,19 @@
 """What the supervisor can ask of the child. It holds at most one model, and one case's contexts."""
 
+import fcntl
 import os
 import re
 import resource
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from pplreg.core.audit import Audit, Sample
 from pplreg.core.errors import PplregError
 from pplreg.core.models import Quantizing, StoredTensor
-from pplreg.core.runs import Job, Nudge, RunInfo, Usage
+from pplreg.core.runs import Job, Nudge, Reach, RunInfo, RunRequest, Usage
 from pplreg.core.settings import Settings
 from pplreg.core.trace import Array
 from pplreg.engine.child import log, quantizing, timing, tokenizing
@@ -24,7 +25,7 @@ from pplreg.engine.child.nodes import Hook, Nudger
 from pplreg.engine.child.scoring import Scorer, Tap
 from pplreg.engine.child.watching import Watcher
 from pplreg.engine.devices import choose_gpus
-from pplreg.engine.protocol import SHARED, Device, Inventory, Launch, Message, Sighting, Watch
+from pplreg.engine.protocol import SHARED, Device, Inventory, Launch, Message, Ran, Sighting, Watch
 
 _OVERLAP_LOGIT_BYTES = 1 << 30  # each further context holds another buffer of logits
 _FEEDING_THREADS = 2
@@ -49,8 +50,9 @@ def _engine_variables() -> dict[str, str]:
 class Session:
     def __init__(self, launch: Launch, send: Callable[[Message, object], None]) -> None:
         self.library = Library(launch)
-        self.beats = 0
+        self.beats, self.waiting, self._traced = 0, False, launch.tracers is not None
         self._send = send
+        self._signs_of_start = self.library.signs()  # such as filling a table, on which any run may depend
         self._model: Model | None = None
         self._loaded: object = None
         self._contexts: list[Context] = []
@@ -155,10 +157,15 @@ class Session:
         )
 
     def score(
-        self, tokens: Array, batches: Sequence[range], likely: bool = False, tap: Tap | None = None
+        self,
+        tokens: Array,
+        batches: Sequence[range],
+        likely: bool = False,
+        tap: Tap | None = None,
+        brief: bool = False,
     ) -> Usage:
         """Send a trace of each batch as it is finished."""
-        scorer = Scorer(self._contexts, self._host_threads, likely, tap)
+        scorer = Scorer(self._contexts, self._host_threads, likely, tap, brief)
         scorer.run(tokens, batches, lambda trace: self._send("batch", trace), self.beat)
         device_bytes = None
         if self._free_before is not None:
@@ -169,18 +176,32 @@ class Session:
     def time(self, tokens: Array, size: int, calls: int) -> float:
         return timing.seconds_to_decode(self._contexts[0], tokens, size, calls, self.beat)
 
-    def census(self) -> tuple[dict[str, list[str]], bool]:
-        """The ops that ran, where the context was opened to count them, and whether weights are repacked."""
+    def run(self, request: RunRequest, turns: Path | None) -> Ran:
+        """The trace is sent as by `score`. `turns` is locked while it decodes, but not while it loads."""
+        info = self.open(request.job, nudge=request.nudge, census=request.census)
+        self._send("opened", None)
+        with self._turn(turns) if turns else nullcontext():
+            usage = self.score(request.tokens.ids, request.batches, likely=True, brief=request.brief)
         ops, model = self.library.census(), self._contexts[0].model
         if shared := ops.pop(SHARED, None):
             backend = model.gpus[0].backend
             ops[backend] = sorted({*ops.get(backend, ()), *shared})
-        return ops, log.repacked(model.log)
+        info = replace(info, ops=ops) if request.census else info
+        reach = Reach(self.signs(), self.library.shapes()) if self._traced else Reach()
+        return Ran(info, usage, log.repacked(model.log), reach)
+
+    @contextmanager
+    def _turn(self, turns: Path) -> Iterator[None]:
+        with turns.open("a") as file:
+            self.waiting = True  # for another process, so this one is not hung
+            fcntl.flock(file, fcntl.LOCK_EX)
+            self.waiting = False
+            yield
 
     def signs(self) -> frozenset[str]:
         """Metal compiles a pipeline once in a process, so only the first run to use it tells."""
         start, self._signs_from = self._signs_from, log.mark()
-        return frozenset({*self.library.signs(), *log.pipelines(log.since(start))})
+        return frozenset({*self._signs_of_start, *self.library.signs(), *log.pipelines(log.since(start))})
 
     def exchange_logits(self, tokens: Array, path: Path, saving: bool) -> tuple[Usage, Array]:
         """Score the tokens, and either save their logits or measure the divergence from saved ones."""
@@ -190,13 +211,12 @@ class Session:
         usage = self.score(tokens, settings.batches(len(tokens)), tap=exchange)
         return usage, exchange.divergence[:, :-1]
 
-    def watch(self, tokens: Array, watch: Watch) -> Sighting:
+    def watch(self, tokens: Array, watch: Watch) -> tuple[Usage, Sighting]:
         """Score one batch while the callback looks at the nodes that `watch` names."""
         hook = self._contexts[0].hook
         assert isinstance(hook, Watcher)
         with closing(hook.start(watch)):
-            self.score(tokens, [range(len(tokens))])
-        return hook.sighting
+            return self.score(tokens, [range(len(tokens))]), hook.sighting
 
     def audit(self, tokens: Array, sample: Sample, weights: Mapping[str, StoredTensor]) -> Audit:
         """Of one batch, in a context that was opened to be watched."""

@@ -10,7 +10,7 @@ from posixpath import join, normpath
 
 import xxhash
 
-from pplreg.engine.coverage.sought import Place
+from pplreg.engine.coverage.sought import SourceLine
 
 _HOOK = "__sanitizer_cov_trace_pc"
 _LOCAL = ("L", "l") if sys.platform == "darwin" else (".L",)
@@ -22,9 +22,9 @@ _DEEPEST_DATA = 3  # a table of strings, say; tables may point to each other
 @dataclass
 class Function:
     symbol: str
-    start: Place | None = None
+    start: SourceLine | None = None
     entry: int | None = None  # a block is known by the line of the assembly that calls the hook
-    blocks: dict[Place, set[int]] = field(default_factory=lambda: defaultdict(set))
+    blocks: dict[SourceLine, set[int]] = field(default_factory=lambda: defaultdict(set))
     instructions: list[str] = field(default_factory=list)
 
 
@@ -40,7 +40,7 @@ class Assembly:
         files: dict[str, str] = {}
         function, symbol, label = None, "", ""
         # The hook's call comes after the position of its block's first statement, so a position waits.
-        waiting: list[Place] = []
+        waiting: list[SourceLine] = []
         block: int | None = None
         for at, raw in enumerate(self._lines):
             line = raw.strip()

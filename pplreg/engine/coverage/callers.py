@@ -4,26 +4,25 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from pplreg.core.backends import GPU_BACKENDS
 from pplreg.engine.coverage.diff import Edit
 from pplreg.engine.coverage.sought import Sought
 from pplreg.engine.coverage.source import Definition, Source
 
-_SUFFIXES = {"cuda": (".cu", ".cuh"), "metal": (".metal", ".h")}
 # The name of a pipeline, the rest of it where a macro supplies that, and the template.
 _INSTANCE = re.compile(r'host_name\("(\w+)"([^)]*)\)\]\]\s*kernel\s+\w+\s+(\w+)')
 
 
 def is_host_function(definition: Definition | None) -> bool:
-    """In a CUDA file."""
+    """Whether a definition in a CUDA file is a function that runs on the CPU."""
     return bool(
         definition and definition.is_function and not re.search("__(global|device)__", definition.head)
     )
 
 
 def _affected(tree: Path, backend: str, edits: Sequence[Edit]) -> Iterator[tuple[str, Definition]]:
-    paths = (
-        p for p in sorted((tree / f"ggml/src/ggml-{backend}").rglob("*")) if p.suffix in _SUFFIXES[backend]
-    )
+    suffixes = GPU_BACKENDS[backend].kernel_suffixes
+    paths = (p for p in sorted((tree / f"ggml/src/ggml-{backend}").rglob("*")) if p.suffix in suffixes)
     left = [(path.relative_to(tree).as_posix(), each) for path in paths for each in Source(path).definitions]
     left = [(path, each) for path, each in left if backend != "cuda" or not is_host_function(each)]
     holders = ((edit.path, edit.new.definition_at(touch.number)) for edit in edits for touch in edit.touches)
@@ -36,7 +35,7 @@ def _affected(tree: Path, backend: str, edits: Sequence[Edit]) -> Iterator[tuple
 
 
 def cuda_kernels(tree: Path, edits: Sequence[Edit]) -> list[Sought]:
-    """The sign is a pattern of the mangled name."""
+    """The tracer reports mangled names, so each kernel is sought by a pattern."""
     kernels = {each.name: path for path, each in _affected(tree, "cuda", edits) if "__global__" in each.head}
     return [Sought(name, path, [{f"_Z*{len(name)}{name}*"}]) for name, path in kernels.items()]
 

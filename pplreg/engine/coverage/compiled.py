@@ -35,7 +35,7 @@ def _cubin_kernels(cubin: Path) -> Digests:
 def _cuda_kernels(library: Path, cuobjdump: Path) -> Digests:
     def read() -> Digests:
         copies = defaultdict(set)  # one for each kind of GPU, and each file that has the kernel
-        with tempfile.TemporaryDirectory(dir=cache_dir("coverage")) as folder:
+        with tempfile.TemporaryDirectory(dir=cache_dir("scratch")) as folder:
             units.run([cuobjdump, "-xelf", "all", library.resolve()], Path(folder))
             for cubin in Path(folder).iterdir():
                 for symbol, digest in _cubin_kernels(cubin).items():
@@ -50,11 +50,14 @@ def changed_cuda_kernels(old: Path, new: Path, cuobjdump: Path, tree: Path) -> l
     then, now = (_cuda_kernels(library, cuobjdump) for library in (old, new))
     signatures = demangled({*then, *now})
     unchanged = {(signatures[symbol], digest) for symbol, digest in then.items()}
+    former = {signatures[symbol]: symbol for symbol in then}
     kernels: dict[str, Sought] = {}
     for symbol, digest in sorted(now.items()):
         if (signatures[symbol], digest) not in unchanged:
             name = kernel_name(signatures[symbol], tree)
-            kernels.setdefault(name, Sought(name)).instances.append({symbol})
+            kernel = kernels.setdefault(name, Sought(name))
+            kernel.instances.append({symbol})
+            kernel.symbols.add(former.get(signatures[symbol], symbol))
     return list(kernels.values())
 
 

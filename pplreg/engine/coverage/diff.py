@@ -8,13 +8,16 @@ from difflib import SequenceMatcher
 from functools import cached_property
 from pathlib import Path
 
+from pplreg.engine.build.trees import BUILD_SCRIPT, ENGINE_FOLDERS
 from pplreg.engine.coverage.source import Source
 
-_ENGINE_FOLDERS = ("src", "include", "ggml", "cmake")
 _CODE = re.compile(r"\.(c|cc|cpp|cu|cuh|h|hpp|inc|m|mm|metal|comp|glsl|cl|wgsl|tmpl|S)$")
-_BUILD_SCRIPT = re.compile(r"(^|/)CMakeLists\.txt$|\.cmake$")
+# A comment, a bracketed or quoted argument, or a word.
+_CMAKE_TOKEN = re.compile(
+    r'(?s)#\[(=*)\[.*?\]\1\]|#[^\n]*|\[(=*)\[.*?\]\2\]|"(?:\\.|[^"\\])*"|(?:\\.|[^\s#"])+'
+)
 # Given the same tokens and weights, none of these can change a logit.
-_NO_KERNELS = re.compile(
+NO_KERNELS = re.compile(
     r"src/(unicode|llama-(chat|grammar|model-saver|quant|sampler|sampling|vocab)\.)|ggml/(examples|tests)/"
 )
 
@@ -36,13 +39,19 @@ class Edit:
 
     @property
     def is_build_script(self) -> bool:
-        return bool(_BUILD_SCRIPT.search(self.path))
+        """Not so if only comments and spacing differ. In a template, # starts no comment."""
+        if not BUILD_SCRIPT.search(self.path):
+            return False
+        old, new = (
+            [word[0] for word in _CMAKE_TOKEN.finditer("\n".join(side.lines)) if word[0][0] != "#"]
+            for side in (self.old, self.new)
+        )
+        return old != new or self.path.endswith(".in")
 
     @property
     def is_kernel_code(self) -> bool:
         """Not so if only comments and spacing differ, or if the file is gone."""
-        wanted = _CODE.search(self.path) and not _NO_KERNELS.match(self.path)
-        return bool(wanted and any(self.new.code) and self.touches)
+        return bool(not NO_KERNELS.match(self.path) and any(self.new.code) and self.touches)
 
     @property
     def backend(self) -> str | None:
@@ -57,6 +66,8 @@ class Edit:
 
     @cached_property
     def touches(self) -> list[Touch]:
+        if not _CODE.search(self.path):
+            return []
         old, new = (
             {number: "".join(line.split()) for number, line in enumerate(side.code, 1) if line.strip()}
             for side in (self.old, self.new)
@@ -78,9 +89,9 @@ class Edit:
 
 
 def _files(tree: Path) -> set[str]:
-    found = (path for name in _ENGINE_FOLDERS for path in (tree / name).rglob("*") if path.is_file())
+    found = (path for name in ENGINE_FOLDERS for path in (tree / name).rglob("*") if path.is_file())
     names = {path.relative_to(tree).as_posix() for path in found}
-    return {name for name in (*names, "CMakeLists.txt") if _CODE.search(name) or _BUILD_SCRIPT.search(name)}
+    return {name for name in (*names, "CMakeLists.txt") if _CODE.search(name) or BUILD_SCRIPT.search(name)}
 
 
 def edits(base: Path, tested: Path) -> list[Edit]:

@@ -2,16 +2,19 @@
 
 import re
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Literal
 
+from pplreg.engine.build.discovery import Build
 from pplreg.engine.coverage.diff import Edit
 from pplreg.engine.coverage.source import without_arguments
 
-Place = tuple[str, int]  # a file and a line
+SourceLine = tuple[str, int]  # a file and a number
+_SHORTEST_PART = 4  # a shorter op, such as ADD, must be a whole word of the kernel's name
+_NO_OPS = {"NONE", "COUNT", "UNARY", "GLU"}  # test-backend-ops knows the last two by their members
 
 
 @dataclass
@@ -19,13 +22,23 @@ class Sought:
     name: str
     file: str | None = None
     instances: list[set[str]] = field(default_factory=list)  # any of its signs shows that one ran
-    lines: dict[Place, set[str]] = field(default_factory=dict)
+    lines: dict[SourceLine, set[str]] = field(default_factory=dict)
     obstacle: Literal["not-built", "unseen"] | None = None
     remark: str | None = None
+    symbols: set[str] = field(default_factory=set)  # what the base calls its instances
 
     @property
     def signs(self) -> set[str]:
         return set().union(*self.instances)
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A build which, loaded with the tracers, reports signs as its code runs."""
+
+    build: Build
+    tracers: Sequence[Path] = ()
+    symbols: Mapping[str, str] = field(default_factory=dict)  # of the signs that are not symbols themselves
 
 
 def obstructed(
@@ -42,6 +55,19 @@ def obstructed(
 def ggml_header(tree: Path) -> str:
     path = next(path for path in (tree / "ggml/include/ggml.h", tree / "include/ggml.h") if path.is_file())
     return path.read_text(encoding="utf-8", errors="replace")
+
+
+@cache
+def _ops(tree: Path) -> list[str]:
+    """The longest first."""
+    names = set(re.findall(r"GGML_(?:UNARY_|GLU_)?OP_(\w+),", ggml_header(tree))) - _NO_OPS
+    return sorted(names, key=lambda op: (-len(op), op))
+
+
+def op_named_in(kernel: str, tree: Path) -> str | None:
+    words, ops = kernel.upper().split("_"), _ops(tree)
+    parts = (op for op in ops if len(op) >= _SHORTEST_PART and op.replace("_", "") in "".join(words))
+    return next(parts, None) or next((op for op in ops if op in words), None)
 
 
 def demangled(symbols: Iterable[str]) -> dict[str, str]:

@@ -59,7 +59,8 @@ class Unit:
 
     def command(self, tree: Path, scratch: Path) -> list[str]:
         """For the same file of another tree. It lacks only the action and the output."""
-        homes = re.compile(f"{re.escape(str(self.build.folder))}/|({re.escape(str(self.build.source))})")
+        stays = f"{re.escape(str(self.build.folder))}(?:/|$)|" * (self.build.folder != self.build.source)
+        homes = re.compile(f"{stays}({re.escape(str(self.build.source))})")
 
         def moved(text: str) -> str:
             return homes.sub(lambda found: str(tree) if found[1] else found[0], text)
@@ -95,10 +96,10 @@ def active_lines(preprocessed: str, tree: Path) -> dict[str, set[int]]:
     return active
 
 
-def _link_command(unit: Unit) -> tuple[list[str], Path]:
+def link_command(unit: Unit) -> tuple[list[str], Path]:
     folder = unit.build.folder
-    if (folder / "build.ninja").is_file():
-        ninja = cmake_cache(folder)["CMAKE_MAKE_PROGRAM"][1]
+    if "Ninja" in (cache := cmake_cache(folder))["CMAKE_GENERATOR"][1]:
+        ninja = cache["CMAKE_MAKE_PROGRAM"][1]
         commands = run([ninja, "-t", "commands", unit.target], folder)
         own = (part for part in re.split(r"\n|&&", commands) if f"{unit.target}.dir/" in part)
         return _words([part for part in own if " -c " not in part][-1], folder), folder
@@ -108,7 +109,7 @@ def _link_command(unit: Unit) -> tuple[list[str], Path]:
 
 def link(objects: Mapping[Unit, Path], more: Path, library: Path) -> None:
     """Link the units' library again, in place of `library`, with these objects for theirs."""
-    words, folder = _link_command(next(iter(objects)))
+    words, folder = link_command(next(iter(objects)))
     replaced = {unit.output for unit in objects}
     at = words.index("-o")
     rest = [word for word in words[1:at] + words[at + 2 :] if folder / word not in replaced]

@@ -1,5 +1,6 @@
 """Writes a recipe's model, or an adapter for any model, as a GGUF file."""
 
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,11 +9,11 @@ from typing import Any
 import gguf
 import numpy as np
 
-from pplreg.core.errors import PplregError
+from pplreg.core.errors import Unsupported
 from pplreg.core.trace import Array
 from pplreg.inputs.gguf_header import Header
 from pplreg.inputs.zoo.recipe import Recipe, evaluate
-from pplreg.inputs.zoo.weights import Weights
+from pplreg.inputs.zoo.weights import Weights, refuse_too_many
 
 _TYPES = gguf.GGUFValueType
 _VALUE_TYPES = {
@@ -48,8 +49,7 @@ def _add_vocabulary(writer: gguf.GGUFWriter, size: int, adds_bos: bool) -> None:
     writer.add_add_bos_token(adds_bos)
 
 
-def _tensors(recipe: Recipe) -> Iterator[tuple[str, Array]]:
-    weights = Weights(recipe.parameters["seed"], recipe.reserves_lanes)
+def _tensors(recipe: Recipe, weights: Weights) -> Iterator[tuple[str, Array]]:
     names = recipe.parameters | {name: getattr(weights, name) for name in vars(Weights) if name[0] != "_"}
     parts = [(f"blk.{at}.", layer, recipe.kinds[at]) for at, layer in enumerate(recipe.layers)]
     for prefix, expressions, kind in (*parts, ("", recipe.ends, "")):
@@ -65,7 +65,8 @@ def _finish(writer: gguf.GGUFWriter) -> None:
     writer.close()
 
 
-def generate(recipe: Recipe, target: Path, tensors_per_file: int = 0) -> None:
+def generate(recipe: Recipe, target: Path, tensors_per_file: int = 0, free_bytes: float = math.inf) -> None:
+    refuse_too_many(recipe.weights, free_bytes)
     writer = gguf.GGUFWriter(target, recipe.architecture, split_max_tensors=tensors_per_file)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     names = recipe.parameters | {"kinds": recipe.kinds, "wide": lambda values: list(map(np.uint64, values))}
@@ -73,7 +74,9 @@ def generate(recipe: Recipe, target: Path, tensors_per_file: int = 0) -> None:
         name = key[1:] if key.startswith("/") else f"{recipe.architecture}.{key}"
         _add_key(writer, name, evaluate(expression, names))
     _add_vocabulary(writer, recipe.parameters["vocabulary"], recipe.parameters["adds_bos"])
-    for name, tensor in _tensors(recipe):
+    for name, tensor in _tensors(
+        recipe, Weights(recipe.parameters["seed"], recipe.reserves_lanes, free_bytes)
+    ):
         writer.add_tensor(name, tensor)
     _finish(writer)
 
@@ -82,7 +85,9 @@ def generate_adapter(headers: list[Header], target: Path) -> None:
     """A LoRA adapter for the model that has these headers."""
     adapted = [tensor for header in headers for tensor in header.tensors if _ADAPTED.fullmatch(tensor.name)]
     if not adapted:
-        raise PplregError("the model has no matrix that a generated adapter could adapt. Drop `lora`.")
+        raise Unsupported(
+            "setting", "the model has no matrix that a generated adapter could adapt", "Drop `lora`."
+        )
     weights, writer = Weights(0), gguf.GGUFWriter(target, str(headers[0].values["general.architecture"]))
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")

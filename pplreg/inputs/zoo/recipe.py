@@ -35,6 +35,19 @@ class Recipe:
     def kinds(self) -> str:
         return _kinds(self.parameters)
 
+    @property
+    def weights(self) -> int:
+        """Roughly how many the model has."""
+        sizes = self.parameters
+        of_an_expert = sizes["expert_hidden" if "expert_feed_forward_length" in self.keys else "hidden"]
+        columns = {
+            "ffn_down.weight": 3 * sizes["hidden"],
+            "ffn_down_exps.weight": 3 * sizes["experts"] * of_an_expert,
+            "attn_norm.weight": 3 * max(sizes["width"], sizes["heads"] * sizes["head_size"]),
+        }
+        in_layers = sum(count for layer in self.layers for name, count in columns.items() if name in layer)
+        return int(sizes["width"] * (2 * sizes["vocabulary"] + in_layers))
+
     def _has(self, tensor: str) -> bool:
         return any(name.startswith(tensor) for layer in self.layers for name in layer)
 

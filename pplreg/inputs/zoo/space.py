@@ -125,11 +125,6 @@ def block_of(weight_type: str) -> int:
     return next((size for start, size in _BLOCKS.items() if weight_type.startswith(start)), usual)
 
 
-def needs_tables(weight_type: str) -> bool:
-    """Its quantizer first lists the neighbours of each point of a large grid."""
-    return weight_type.startswith(("IQ1", "IQ2"))
-
-
 def heads_fill_the_width(model: str) -> bool:
     """Most architectures whose heads do so by default demand it."""
     usual = recipe_of(model).parameters
@@ -143,19 +138,6 @@ def _address(choice: Choice) -> str:
 
 def recipe(choice: Choice) -> Recipe:
     return recipe_of(_address(choice))
-
-
-def weights_in(model: Recipe) -> int:
-    """Roughly."""
-    sizes = model.parameters
-    of_an_expert = sizes["expert_hidden" if "expert_feed_forward_length" in model.keys else "hidden"]
-    columns = {
-        "ffn_down.weight": 3 * sizes["hidden"],
-        "ffn_down_exps.weight": 3 * sizes["experts"] * of_an_expert,
-        "attn_norm.weight": 3 * max(sizes["width"], sizes["heads"] * sizes["head_size"]),
-    }
-    in_layers = sum(count for layer in model.layers for name, count in columns.items() if name in layer)
-    return int(sizes["width"] * (2 * sizes["vocabulary"] + in_layers))
 
 
 def keys_of(choice: Choice) -> Keys:

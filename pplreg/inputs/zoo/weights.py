@@ -1,34 +1,60 @@
 """The functions by which the tables draw tensors. They use exact arithmetic alone, and no libm."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
-from pplreg.core.errors import PplregError
+from pplreg.core.errors import OutOfMemory
 from pplreg.core.trace import Array
 
 # A mixture's router reads only these first lanes of the residual stream, which no layer writes. Rounding then
 # never picks another expert, so the noise floor is as low as a dense model's. They fill a quantization block.
 LANES = 32
 _LANE_SIZE = 4
-_MOST_WEIGHTS = 1 << 30  # in one tensor
+_HALF_RANGE = 4096  # of each of the three integers that add up to a weight
+_BYTES_OF_A_WEIGHT = 6  # four, and its share of the copies that are made on the way
+_WORDS_AT_ONCE = 1 << 15  # they stay in the processor's cache
 
 
 def _banned(experts: int) -> Array:
     return np.asarray(np.arange(experts) % 4 == 1)
 
 
+def refuse_too_many(weights: int, free_bytes: float) -> None:
+    if (needed := _BYTES_OF_A_WEIGHT * weights) > free_bytes:
+        raise OutOfMemory(
+            f"generating this model takes {needed / 1e9:,.1f} GB of memory or more, and "
+            f"{free_bytes / 1e9:.1f} GB are free. Lower its parameters."
+        )
+
+
 class Weights:
-    def __init__(self, seed: int, reserves_lanes: bool = False) -> None:
+    def __init__(self, seed: int, reserves_lanes: bool = False, free_bytes: float = math.inf) -> None:
+        self._free_bytes, self._drawn = free_bytes, 0
         self._random = np.random.RandomState(seed)  # its integers are the same in every numpy
         self._lanes = LANES if reserves_lanes else 0
 
     def noise(self, *shape: int, size: float = 1.0) -> Array:
         """Bell-shaped, with a standard deviation of about `size`."""
-        if math.prod(shape) > _MOST_WEIGHTS:
-            raise PplregError(f"a generated tensor of {shape} is too large. Lower the model's parameters.")
-        draws = self._random.randint(-4096, 4097, (3, *shape), dtype=np.int16)
-        return np.asarray(draws.sum(axis=0, dtype=np.float32) * np.float32(size / 4096))
+        self._drawn += math.prod(shape)
+        refuse_too_many(self._drawn, self._free_bytes)
+        sums = np.full(math.prod(shape), -3 * _HALF_RANGE, np.int16)
+        done = 0
+        for draws in self._draws(3 * sums.size):
+            while draws.size:
+                part = sums[done % sums.size :][: draws.size]
+                part += draws[: part.size]
+                draws, done = draws[part.size :], done + part.size
+        return np.multiply(sums.reshape(shape), np.float32(size / _HALF_RANGE), dtype=np.float32)
+
+    def _draws(self, count: int) -> Iterator[Array]:
+        """Those of `randint(0, 8193, count, np.int16)`, several times as fast. No word is drawn in vain."""
+        while count:
+            words = self._random.randint(0, 1 << 32, min((count + 1) // 2, _WORDS_AT_ONCE), dtype=np.uint32)
+            halves = words.view(np.int16) & (4 * _HALF_RANGE - 1)
+            yield (draws := halves.compress(halves <= 2 * _HALF_RANGE)[:count])
+            count -= draws.size
 
     def matrix(self, *shape: int, gain: float = 1.0) -> Array:
         return self.noise(*shape, size=gain / math.sqrt(shape[-1]))

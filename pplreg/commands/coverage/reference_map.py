@@ -1,0 +1,42 @@
+"""Which functions and shapes each case runs on the base. It is traced once, and kept."""
+
+import gzip
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from pplreg.commands.coverage.probing import CaseTrace, Prober
+from pplreg.core.case import Case
+from pplreg.core.errors import PplregError
+from pplreg.engine import native
+from pplreg.engine.coverage.tracing import TracePlan
+from pplreg.engine.machine import default_threads
+from pplreg.runner.runner import Runner
+from pplreg.store.files import cache_dir, digest_of, key_of
+from pplreg.store.seals import made_and_sealed
+
+
+def of_base(runner: Runner, plan: TracePlan, cases: Sequence[Case]) -> dict[str, CaseTrace]:
+    """It only spares work: a case that it lacks is traced on the tested engine."""
+    if not (found := plan.traced_base()):
+        return {}
+    (code, traced), tested, form = found, runner.engines.tested, TypeAdapter(dict[str, CaseTrace])
+
+    def trace(target: Path) -> None:
+        runner.progress.step("tracing which code each case runs on the base; the result is kept")
+        with closing(Prober(runner, traced())) as prober:
+            prober.probe(cases, twins=True)
+        target.write_bytes(gzip.compress(form.dump_json(prober.traces), 1))
+
+    key = key_of(
+        (code, tested.platform, tested.named_devices, tested.contents.environment()),
+        (default_threads(), digest_of(Path(native.__file__).with_name("bridge.c"))),
+        [case.model_dump() for case in cases],
+    )
+    try:
+        path = made_and_sealed(cache_dir("coverage") / f"map-{key}.json.gz", trace)
+    except PplregError:  # the base does not compile with this build's options
+        return {}
+    return form.validate_json(gzip.decompress(path.read_bytes()))

@@ -1,0 +1,1 @@
+"""What a command runs on: its options, its engines with their processes, and its prepared cases."""
