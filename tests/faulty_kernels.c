@@ -42,6 +42,12 @@ void ggml_compute_forward_rope(const void *params, struct ggml_tensor *node) {
     int64_t size = ggml_nelements(node);  // the last row is the last thread's own
     if (on("last-thread") && thread && thread == threads - 1) scale(node, size - size / threads / 2, size, 1.5f);
     int position = *(int *)node->src[1]->data;
+    if (on("forced-path") && getenv("GGML_CPU_TILED_MM_FORCE")) scale(node, 0, size, 1.2f);
+    if (on("reads-padding") && node->ne[2] == 1) {  // the end of the compute buffer, which one token leaves alone
+        char *end = (char *)ggml_backend_buffer_get_base(node->buffer) + ggml_backend_buffer_get_size(node->buffer);
+        *(float *)node->data += isnan(((float *)end)[-1]) ? NAN : 0;
+    }
+    if (on("hazard") && getenv("HAZARD_MARK")) close(creat(getenv("HAZARD_MARK"), 0600));
     if (on("late-decode") && node->ne[2] == 1 && position >= 48) scale(node, 0, ggml_nelements(node), 1.2f);
 }
 
@@ -110,6 +116,9 @@ void ggml_compute_forward_soft_max(const void *params, struct ggml_tensor *node)
 // Far more error than this kernel has, but no more than sums in half precision would give.
 void ggml_compute_forward_flash_attn_ext(const void *params, struct ggml_tensor *node) {
     ((void (*)(const void *, struct ggml_tensor *))kernel(__func__))(params, node);
+    const struct ggml_tensor *values = node->src[2];  // its last cell is masked, and zero in a new cache
+    ggml_fp16_t masked = *(ggml_fp16_t *)((char *)values->data + (values->ne[1] - 1) * values->nb[1]);
+    if (on("reads-masked") && masked) scale(node, 0, ggml_nelements(node), 1 + 0x1p-16f);
     int64_t size = on("rough-attention") ? ggml_nelements(node) : 0;
     for (int64_t i = 0; i < size; i++) scale(node, i, i + 1, i * 2654435761u >> 13 & 1 ? 1.001f : 0.999f);
 }
@@ -179,6 +188,17 @@ void llama_memory_seq_cp(llama_memory_t memory, llama_seq_id source, llama_seq_i
 size_t llama_state_seq_set_data(struct llama_context *context, const uint8_t *state, size_t size, llama_seq_id target) {
     size = ((__typeof__(llama_state_seq_set_data) *)api(__func__))(context, state, size, target);
     if (spoils(target)) forget_start(((__typeof__(llama_get_memory) *)api("llama_get_memory"))(context), target);
+    return size;
+}
+
+void llama_memory_seq_keep(llama_memory_t memory, llama_seq_id sequence) {
+    if (!on("keeps-all")) ((__typeof__(llama_memory_seq_keep) *)api(__func__))(memory, sequence);
+}
+
+size_t llama_state_seq_load_file(struct llama_context *context, const char *path, llama_seq_id target,
+                                 llama_token *tokens, size_t capacity, size_t *count) {
+    size_t size = ((__typeof__(llama_state_seq_load_file) *)api(__func__))(context, path, target, tokens, capacity, count);
+    if (on("short-file")) forget_start(((__typeof__(llama_get_memory) *)api("llama_get_memory"))(context), target);
     return size;
 }
 

@@ -56,6 +56,18 @@ def test_a_case_with_an_inherited_failure_does_not_test_the_change(check, fault)
     assert "inherited" in done.case("whole")["known"]
 
 
+def test_a_fusion_that_the_branch_no_longer_runs_is_reported(check):
+    unfused = (
+        '__attribute__((constructor)) static void unfuse(void) { setenv("GGML_CPU_DISABLE_FUSION", "1", 1); }'
+    )
+    edit(ROPE_LINE, f"{ROPE_LINE}    scale(node, 0, 0, HALF);\n")
+    assert check().json["changes"]["no_longer_run"] == []
+    edit("static int contexts;", f"static int contexts;\n{unfused}")
+    done = check()
+    assert done.code == 0 and "1 kernel of the reference no longer runs" in done.out.splitlines()[0]
+    assert "the branch does not: ggml_compute_forward_rms_norm_mul_fused." in done.out
+
+
 def test_a_changed_op_with_no_exact_reference_is_the_first_suspect(check):
     edit('#define FAULT ""', '#define FAULT "renamed"')
     edit('"NEWGLU"', '"GLU"')

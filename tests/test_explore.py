@@ -185,6 +185,14 @@ def test_a_known_fault_is_found_and_does_not_fail_the_search(cli, drawing):
     assert done.code == 0 and done.case()["known"] in [fault.reason for fault in known_faults()]
 
 
+def test_a_failing_traffic_shrinks_to_one_event(cli, faulty, drawing):
+    drawing({"model": "llama", "width": 64, "cache_op": "traffic", "traffic_seed": 5, "sequences": 2})
+    done = cli("explore", "--engine", faulty, "--duration", 1, "--jobs", 1, "--fail-fast", fault="short-file")
+    (found,) = done.json["exploration"]["discoveries"]
+    assert done.code == 1 and re.search(r"cache_op=traffic .*traffic_events=restore@\d+'?$", found["trigger"])
+    assert cli("check", "--suite", found["suite"], "--engine", faulty, fault="short-file").code == 1
+
+
 @pytest.mark.parametrize("near", [{"model": "gpt-oss", "yarn": 0.0}, {"model": "llama", "yarn": 4.0}])
 def test_a_known_fault_does_not_hide_a_new_one(cli, faulty, drawing, near):
     """With YaRN a shift is known to fail. One case could shrink into that, and the other has both faults."""

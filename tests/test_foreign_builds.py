@@ -113,6 +113,12 @@ def test_real_offload_agrees_with_the_cpu_and_a_fallback_is_flagged(cli, vulkan)
         assert cli("check", *vulkan, "-k", "partial", "--strict").code == 0
 
 
+def test_a_case_that_needs_more_memory_than_the_gpu_has_is_skipped(cli, vulkan):
+    Path("gpu.toml").write_text(GPU_SUITE.replace('id = "full"', 'id = "full"\ngpu_memory = 5000'))
+    done = cli("check", *vulkan, "-k", "full")
+    assert done.case()["evidence"] == ["needs 5000 GiB of free GPU memory"] and done.code == 125
+
+
 def test_a_named_device_is_the_one_that_runs(cli, vulkan):
     done = cli("check", *vulkan[:4], "-k", "full", "--backend", "auto", "--device", "vulkan0")
     run = done.case()["provenance"]["run"]

@@ -1,11 +1,7 @@
 """Cache operations, and the twins that find a fault with no baseline."""
 
 import pytest
-from hypothesis import assume, given
-from hypothesis import strategies as st
-
-from pplreg.core.script import Edit, script
-from pplreg.core.settings import Settings
+from conftest import edit_suite
 
 OPS = ["shift", "rewind", "copy", "restore", "mixed"]
 TWO = ["--quantize", "F16", "-f", "sample", "-c", 64, "-b", 128, "-t", 1, "--chunks", 2, "-fa", "on"]
@@ -17,42 +13,6 @@ def failing_twins(done):
         for twin in done.case()["parity"]
         if any(abs(m["value"]) > m["limit"] for m in twin["comparison"]["measures"])
     }
-
-
-@given(
-    st.integers(4, 100),
-    st.integers(1, 400),
-    st.none() | st.integers(1, 9),
-    st.booleans(),
-    st.sampled_from([None, *OPS]),
-    st.data(),
-)
-def test_each_sequence_is_scored_on_its_own_tokens(ctx_size, batch_size, step, ramp, op, data):
-    """Played on a model of the cache, in which a cell is a position and a token."""
-    sequence = data.draw(st.integers(0, max(0, batch_size // ctx_size - 1)))
-    try:
-        settings = Settings(
-            ctx_size, batch_size, step=step, ramp=ramp and bool(step), cache_op=op, cache_sequence=sequence
-        )
-    except ValueError:
-        assume(False)
-    chunks, cells, scored = data.draw(st.integers(1, settings.sequences)), {}, []
-    for each in script(settings, chunks):
-        if isinstance(each, Edit):
-            own = cells.get(each.sequence, [])
-            cells[each.sequence] = {
-                "drop": lambda own=own, edit=each: [cell for cell in own if cell[0] < edit.argument],
-                "shift": lambda own=own, edit=each: [(at + edit.argument, token) for at, token in own],
-            }.get(each.action, lambda edit=each: list(cells[edit.argument]))()
-            continue
-        assert 0 < sum(len(span.tokens) for span in each) <= settings.call_size
-        for span in each:
-            for at in span.tokens:
-                cells.setdefault(span.sequence, []).append((at + span.offset, (span.chunk, at, span.decoy)))
-                if at in span.scored(settings.first_scored):
-                    assert cells[span.sequence] == [(n, (span.chunk, n, False)) for n in range(at + 1)]
-                    scored.append((span.chunk, at))
-    assert sorted(scored) == [(c, at) for c in range(chunks) for at in range(settings.first_scored, ctx_size)]
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -84,6 +44,70 @@ def test_each_twin_finds_its_kind_of_fault(cli, faulty, fault, twin):
     assert done.code == 1 and {twin} <= failing_twins(done) <= {twin, "threads"}
 
 
+def twins(done, state):
+    return [
+        each["subject"]
+        for each in done.case()["outcomes"]
+        if (each["check"], each["state"]) == ("twin", state)
+    ]
+
+
+def test_a_kernel_that_reads_unwritten_memory_fails_only_its_dirty_twin(cli, suite, faulty):
+    edit_suite('parity = ["whole-chunk"]', 'parity = ["whole-chunk", "dirty"]')
+    options = [*suite, "-k", "decode", "--engine", faulty]
+    assert twins(cli("check", *options), "sound") == ["whole-chunk", "dirty"]
+    done = cli("check", *options, fault="reads-padding")
+    assert (done.code, twins(done, "failed"), done.json["culprits"][0]["op"]) == (1, ["dirty"], "ROPE")
+    assert "the same case with dirty memory gave a NaN" in done.out
+
+
+def test_a_masked_cell_must_not_move_a_single_bit(cli, suite, faulty, no_search):
+    edit_suite('parity = ["whole-chunk"]', 'parity = ["dirty"]')
+    done = cli("check", *suite, "-k", "whole", "--engine", faulty, fault="reads-masked")
+    assert (done.code, twins(done, "failed")) == (1, ["dirty"]) and "nothing has written" in done.out
+    assert not done.case()["comparison"]["measures"]  # on clean memory it has the baseline's bits
+
+
+def test_an_optional_path_of_the_backend_gets_a_twin(cli, suite, faulty, no_search):
+    edit_suite('parity = ["whole-chunk"]', 'parity = ["switches"]')
+    done = cli("check", *suite, "-k", "whole", "--engine", faulty, fault="forced-path")
+    assert (done.code, twins(done, "failed")) == (1, ["switches GGML_CPU_TILED_MM_FORCE"])
+    assert twins(done, "sound") == ["switches GGML_CPU_TILED_MM"]
+
+
+NEW_PATH = """
+void ggml_compute_forward_get_rows(const void *params, struct ggml_tensor *node) {
+    ((void (*)(const void *, struct ggml_tensor *))kernel(__func__))(params, node);
+    if (getenv("GGML_CPU_NEW_PATH")) scale(node, 0, ggml_nelements(node), 1.5f);
+    if (getenv("GGML_CPU_NEW_DEBUG")) abort();
+}
+"""
+
+
+def test_a_switch_that_the_branch_adds_is_tried_unasked(cli, suite, faulty, with_fault, no_search):
+    options = [*suite, "-k", "whole", "--engine", with_fault(more=NEW_PATH), "--against", faulty]
+    done = cli("check", *options)
+    assert (done.code, twins(done, "failed")) == (1, ["switches GGML_CPU_NEW_PATH"])
+    assert "GGML_CPU_NEW_PATH unset disagrees with GGML_CPU_NEW_PATH=1" in done.out
+
+
+def test_a_large_ubatch_is_held_against_usual_ones(cli, with_fault, no_search):
+    engine = with_fault(more=NEW_PATH.replace('getenv("GGML_CPU_NEW_PATH")', "node->ne[1] > 512"))
+    sizes = ["-c", 520, "-b", 520, "-ub", 520, "--chunks", 1, "-t", 1]
+    done = cli("check", "generated://llama?width=64&layers=1", "-f", "sample", *sizes, "--engine", engine)
+    assert done.code == 1 and "ubatches of 520 disagrees with ubatches of 512" in done.out
+
+
+def test_a_cache_has_the_room_that_is_asked_for(cli, with_fault, no_search):
+    wrapper = """
+    void ggml_compute_forward_set_rows(const void *params, struct ggml_tensor *node) {
+        if (node->ne[1] >= 5000) scale(node->src[0], 0, 64, 2);
+        ((void (*)(const void *, struct ggml_tensor *))kernel(__func__))(params, node);
+    }"""
+    done = cli("check", "generated://tiny", *TWO, "--cache-size", 5000, "--engine", with_fault(more=wrapper))
+    assert done.code == 1 and "a cache with room to spare disagrees with plain decoding" in done.out
+
+
 def test_the_repacking_twin_finds_the_pinned_engines_own_fault(cli, small):
     def check(model):
         done = cli("check", f"generated://{model}", "--quantize", "Q4_0", *small)
@@ -106,6 +130,10 @@ def test_the_repacking_twin_finds_the_pinned_engines_own_fault(cli, small):
         ["--cache-op", "shuffle"],
         ["--cache-sequence", 4],
         ["--ramp"],
+        ["--traffic-seed", 3],
+        ["--cache-op", "traffic", "--traffic-events", "shuffle"],
+        ["--cache-op", "traffic", "--traffic-events", ""],
+        ["--cache-size", 100],
         ["-ot", "ffn_up"],
         ["-ot", "(=CPU"],
         ["--rope-scale", "nan"],

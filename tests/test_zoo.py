@@ -1,5 +1,6 @@
 """The generated models: their bytes, their parameters, and whether all their weights matter."""
 
+import itertools
 import re
 import shutil
 import struct
@@ -12,7 +13,7 @@ import pytest
 
 import pplreg
 from pplreg.inputs.identity import model_facts
-from pplreg.inputs.suite import load_suite, single_case
+from pplreg.inputs.suite import load_suite, make_case, single_case
 from pplreg.inputs.zoo.generate import generate
 from pplreg.inputs.zoo.recipe import recipe_of, row_names
 from pplreg.inputs.zoo.weights import LANES, Weights
@@ -197,3 +198,39 @@ def test_list_shows_every_case_with_its_purpose_and_needs_no_engine(cli, monkeyp
     )
     assert cli("list", "-k", "smollm2-f16-ragged").out.count("\n") == 1
     assert cli("list", "-k", "nothing").code == 2
+
+
+def test_the_default_suite_holds_every_pair_of_settings():
+    def labels(case):
+        settings, recipe = case.settings, recipe_of(case.model.removeprefix("generated://"))
+        return (
+            recipe.architecture,
+            (settings.gpu_layers, settings.override_tensor),
+            settings.kv_offload,
+            case.quantize,
+            settings.cache_type_k,
+            settings.flash_attn,
+            (settings.step, settings.ubatch_size),
+            (settings.sequences, settings.kv_unified),
+        )
+
+    rows = [labels(case) for case in load_suite("default").cases if case.family == "pairs"]
+    axes = list(zip(*rows, strict=True))
+    assert [len(set(axis)) for axis in axes] == [6, 4, 2, 3, 2, 2, 4, 3]
+    for one, other in itertools.combinations(axes, 2):
+        assert len(set(zip(one, other, strict=True))) == len(set(one)) * len(set(other))
+
+
+def test_a_generated_model_can_have_the_usual_mix_of_types(runner):
+    kinds = [
+        set(runner.models.get(f"generated://llama?usual_mix={mix}", "Q4_K_M").facts.tensor_types)
+        for mix in ("false", "true")
+    ]
+    assert kinds == [{"f32", "q4_K"}, {"f32", "q4_K", "q6_K"}]
+
+
+def test_the_fixed_text_fills_any_context(runner):
+    case = make_case(
+        {"id": "long", "model": "generated://tiny", "corpus": "fixed", "ctx_size": 66000}, "test"
+    )
+    assert runner.prepare(case).tokens.ids.shape == (4, 66000)

@@ -84,6 +84,21 @@ jobs:
           arguments: --duration 1800 --load
           name: variance-${{ matrix.backend }}
 
+  sanitize:
+    if: ${{ contains(fromJSON(vars.PPLREG_BACKENDS || '["cpu"]'), 'cuda') }}
+    runs-on: [self-hosted, cuda]
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+      - uses: ./.github/actions/measure
+        with:
+          backend: cuda
+          arguments: --sanitize -k zoo
+          name: sanitize-cuda
+
   explore:
     strategy:
       fail-fast: false

@@ -20,6 +20,7 @@ from benchmarks.faults import (
     quick,
     real_bugs,
     second_half,
+    server_bugs,
     subtle,
 )
 from benchmarks.faults.planting import Bug, Change
@@ -31,7 +32,11 @@ GROUPS = {
     "subtle faults": (subtle.EARLIER, 1.0),
     "subtle faults written later": (subtle.LATER, 0.75),
 }
-REAL = {"bugs known beforehand": (known_bugs.BUGS, 1.0), "bugs found later": (later_bugs.BUGS, 0.8)}
+REAL = {
+    "bugs known beforehand": (known_bugs.BUGS, 1.0),
+    "bugs found later": (later_bugs.BUGS, 0.8),
+    "bugs of sizes and traffic": (server_bugs.BUGS, 1.0),
+}
 PLANTED = (*(change for changes, _ in GROUPS.values() for change in changes), *erratic.CHANGES)
 BUGS = tuple(bug for bugs, _ in REAL.values() for bug in bugs)
 EVERYTHING: tuple[Change | Bug, ...] = (*PLANTED, *on_cuda.CHANGES, cost.LAST_BIT, *BUGS)

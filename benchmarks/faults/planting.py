@@ -107,8 +107,8 @@ class Bug:
     """A fault that llama.cpp once had."""
 
     name: str
-    pull_request: int
-    """The fix, in ggml-org/llama.cpp."""
+    pull_request: int | None
+    """The fix, in ggml-org/llama.cpp. One that llama.cpp never had has none."""
     description: str
     edits: tuple[Edit, ...]
     ops: tuple[str, ...]

@@ -94,7 +94,7 @@ def report(title: str, bugs: Sequence[Bug], target: float, bench: Bench, tools: 
         verdict, evidence = bench.gate(bug) if "pplreg" in tools else ("", "")
         outcomes = {tool: verdict if tool == "pplreg" else _peer(tool, bench, bug) for tool in tools}
         columns = "".join(f"{outcome:18}" for outcome in outcomes.values())
-        print(f"{bug.name:30}{bug.pull_request:<8}{columns}{evidence}", flush=True)
+        print(f"{bug.name:30}{bug.pull_request or '':<8}{columns}{evidence}", flush=True)
         caught = {tool: count + (outcomes[tool] == "caught") for tool, count in caught.items()}
     print(", ".join(f"{tool} caught {count} of {len(bugs)}" for tool, count in caught.items()))
     return "pplreg" not in tools or caught["pplreg"] >= target * len(bugs)

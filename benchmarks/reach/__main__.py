@@ -36,7 +36,8 @@ def _measure(arguments: argparse.Namespace) -> int:
 def _pick(arguments: argparse.Namespace) -> int:
     paths = {name: shipped("data") / f"zoo-{name}.toml" for name in FAMILY_TARGETS}
     kept = {
-        name: {case["id"] for case in tomllib.loads(path.read_text())["case"]} for name, path in paths.items()
+        name: {case["id"]: case for case in tomllib.loads(path.read_text())["case"]}
+        for name, path in paths.items()
     }
     for name, chosen in pick(candidates(), list(map(Measured.load, arguments.measured)), kept).items():
         paths[name].write_text(suite_text(chosen))

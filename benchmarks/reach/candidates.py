@@ -1,11 +1,13 @@
 """Turns each family into cases that hold every pair of its axes' values, not the whole product."""
 
 import itertools
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from urllib.parse import urlencode
 
-from benchmarks.reach.families import FAMILIES, Family
+from benchmarks.reach import families, serving
+from benchmarks.reach.axes import Family
 from benchmarks.reach.known_faults import APART, Keys, around_faults
 from benchmarks.reach.limits import REFUSED, for_older_engines
 from pplreg.core.case import FIXED, Case
@@ -22,7 +24,7 @@ DEFAULTS: Keys = {
     "threads": 1,
     "flash_attn": "on",
     "split_mode": "none",
-    "parity": ["cpu", "whole-chunk", "repack"],
+    "parity": ["cpu", "whole-chunk", "repack", "dirty"],
 }
 _CACHE_BLOCK = 32
 Choice = tuple[tuple[str, str], ...]  # a label of each axis
@@ -48,11 +50,19 @@ def _pairs(choice: Choice) -> set[Choice]:
     return set(itertools.combinations(choice, min(2, len(choice))))
 
 
+def _triples(family: Family, choice: Choice) -> set[Choice]:
+    groups = (group.split() for group in family.crossed)
+    return {tuple(pair for pair in choice if pair[0] in group) for group in groups if len(group) > 2}
+
+
 def _covering(family: Family) -> Iterator[Choice]:
     axes = ([(axis, label) for label in values] for axis, values in family.axes.items())
+    product = list(itertools.product(*axes))
+    if family.shuffled:
+        product.sort(key=lambda choice: zlib.crc32(str(choice).encode()))
     choices = {
-        choice: _pairs(choice)
-        for choice in itertools.product(*axes)
+        choice: _pairs(choice) | _triples(family, choice)
+        for choice in product
         if not any(labels <= {label for _, label in choice} for labels in (*REFUSED, *APART))
     }
     left = set().union(*choices.values())
@@ -70,6 +80,12 @@ def _candidate(number: int, family: Family, choice: Choice) -> Candidate:
     labels, recipe = dict(choice), recipe_of(address)
     if recipe.parameters["head_size"] % _CACHE_BLOCK:  # the engine refuses to quantize such a cache
         keys = {key: value for key, value in keys.items() if not key.startswith("cache_type")}
+    if keys.get("flash_attn") == "off" and keys.get("cache_type_v", "").startswith("q"):  # nor such values
+        del keys["cache_type_v"]
+    if "parity" in keys:
+        keys["parity"] = list(dict.fromkeys([*keys["parity"], "dirty"]))
+    if family.name == "traffic":
+        keys["traffic_seed"] = zlib.crc32(" ".join(labels.values()).encode()) % 1000
     if family.name != "known":
         plain = make_case(DEFAULTS | keys | {"id": "plain", "model": f"generated://{address}"}, family.name)
         keys |= around_faults(plain)
@@ -93,6 +109,6 @@ def _candidate(number: int, family: Family, choice: Choice) -> Candidate:
 def candidates() -> list[Candidate]:
     return [
         _candidate(number, family, choice)
-        for number, family in enumerate(FAMILIES)
+        for number, family in enumerate((*families.FAMILIES, *serving.FAMILIES))
         for choice in _covering(family)
     ]

@@ -1,52 +1,19 @@
-"""The candidates for the zoo's suites: families of cases, each with the axes along which its cases differ.
+"""The candidates that reach each architecture, type and kernel."""
 
-A value of an axis is a label and some keys of a case. Keys that start with "?" are parameters of the model.
-"""
-
-from dataclasses import dataclass, field
-from typing import Any
-
-from benchmarks.reach.known_faults import CASES, Keys
+from benchmarks.reach.axes import (
+    FLASH,
+    Q8_CACHE,
+    SINKS,
+    Family,
+    long_prompt,
+    models,
+    sequences,
+    steps,
+    values,
+)
+from benchmarks.reach.known_faults import CASES
 from pplreg.core.settings import CACHE_TYPES
 from pplreg.inputs.zoo.recipe import row_names
-
-Axis = dict[str, Keys]
-
-
-@dataclass(frozen=True)
-class Family:
-    name: str
-    purpose: str
-    axes: dict[str, Axis]
-    keys: Keys = field(default_factory=dict)
-    # Groups of axes whose every combination `default` must hold. Elsewhere it holds each value once.
-    crossed: tuple[str, ...] = ()
-    # Values that `default` takes only for the code that they add.
-    spare: tuple[str, ...] = ()
-    only_in_full: bool = False
-
-
-def _models(names: str) -> Axis:
-    return {name: {"model": name} for name in names.split()}
-
-
-def _values(key: str, values: Any, prefix: str = "") -> Axis:
-    return {f"{prefix}{value}".lower(): {key: value} for value in values}
-
-
-def _long(tokens: int, **more: Any) -> Keys:
-    """A long prompt, with as few scored tokens as the others have."""
-    return {"ctx_size": tokens, "batch_size": tokens, "score_from": tokens - 48, **more}
-
-
-def _steps(labels: str) -> Axis:
-    steps = {"whole": {}, "ramp": {"step": 9, "ramp": True}}
-    return {name: steps[name] if name in steps else {"step": int(name[4:])} for name in labels.split()}
-
-
-def _sequences(count: int, **more: Any) -> Keys:
-    return {"ctx_size": 64, "score_from": 40, "batch_size": 64 * count, "chunks": count, **more}
-
 
 _BLOCKS = {
     1: "F32 F16 BF16 F8_E4M3",
@@ -55,18 +22,15 @@ _BLOCKS = {
     128: "Q1_0",
     256: "Q6_K Q5_K_M Q4_K_M Q3_K_M Q2_K IQ4_XS IQ3_S IQ3_XXS IQ2_M IQ2_XS IQ2_XXS IQ1_M IQ1_S TQ2_0 TQ1_0",
 }
-_TYPES = _values("quantize", " ".join(_BLOCKS.values()).split())
+_TYPES = values("quantize", " ".join(_BLOCKS.values()).split())
 _ODD_ROWS = {
     name.lower(): {"quantize": name, "?hidden": block * (541 // block | 1)}
     for block, names in _BLOCKS.items()
     for name in names.split()
 }
-_COMMON_TYPES = _values("quantize", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_K_M", "Q6_K", "IQ4_XS", "MXFP4_MOE"])
-_Q8_CACHE = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
-_FLASH = {"fa": {}, "nofa": {"flash_attn": "off"}}
-_SINKS = {"gpt-oss": {"model": "gpt-oss", "?yarn": 0}}  # with YaRN, its shift is a known failure
+_COMMON_TYPES = values("quantize", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_K_M", "Q6_K", "IQ4_XS", "MXFP4_MOE"])
 _RELEASED = ("tiny", "head128", "moe", "vocab150k")
-_EVERY_MODEL = _models(" ".join(name for name in row_names() if name not in _RELEASED))
+_EVERY_MODEL = models(" ".join(name for name in row_names() if name not in _RELEASED))
 
 
 FAMILIES = (
@@ -80,7 +44,7 @@ FAMILIES = (
                 "whole": {"parity": ["cpu", "flash-attn", "threads"]},
                 "step1": {"step": 1, "parity": ["cpu", "whole-chunk", "fusion", "graphs"]},
                 # All that the other two leave plain, at once, as a server would run the model.
-                "served": _sequences(2, step=12, quantize="Q4_0", threads=3, **_Q8_CACHE),
+                "served": sequences(2, step=12, quantize="Q4_0", threads=3, **Q8_CACHE),
             },
         },
         crossed=("model way",),
@@ -92,9 +56,9 @@ FAMILIES = (
             "model": _EVERY_MODEL,
             "way": {
                 "nofa-ramp": {"flash_attn": "off", "step": 9, "ramp": True},
-                "sequences": _sequences(3, ubatch_size=50, step=2, parity=["cpu", "alone"]),
+                "sequences": sequences(3, ubatch_size=50, step=2, parity=["cpu", "alone"]),
                 "q4_0-ramp": {"quantize": "Q4_0", "step": 9, "ramp": True},
-                "long": _long(330, ubatch_size=290),
+                "long": long_prompt(330, ubatch_size=290),
             },
         },
         spare=tuple(_EVERY_MODEL),
@@ -102,13 +66,13 @@ FAMILIES = (
     Family(
         "odd-blocks",
         "A weight type's plain dot product, with an odd count of blocks and of rows",
-        {"type": _ODD_ROWS, "step": _steps("step1")},
+        {"type": _ODD_ROWS, "step": steps("step1")},
         {"?layers": 1, "?vocabulary": 515, "repack": False, "parity": ["cpu"]},
     ),
     Family(
         "long-rows",
         "A weight type at each small batch size, with rows of 2,048",
-        {"type": _TYPES, "step": _steps("ramp")},
+        {"type": _TYPES, "step": steps("ramp")},
         {"?layers": 1, "?hidden": 2048, "parity": ["cpu", "repack"]},
     ),
     Family(
@@ -116,7 +80,7 @@ FAMILIES = (
         "A weight type on both sides of the larger thresholds of batch size, with rows that fill no tile",
         {
             "type": _ODD_ROWS,
-            "step": {**_steps("step16 step17 step33"), "long": _long(200)},
+            "step": {**steps("step16 step17 step33"), "long": long_prompt(200)},
         },
         {"?layers": 1, "?vocabulary": 515, "parity": ["cpu", "repack"]},
         spare=tuple(_ODD_ROWS),
@@ -124,20 +88,20 @@ FAMILIES = (
     Family(
         "experts",
         "A weight type as experts",
-        {"type": _TYPES, "step": _steps("ramp")},
+        {"type": _TYPES, "step": steps("ramp")},
         {"model": "qwen3-moe", "?experts": 4, "?head_size": 64, "parity": ["cpu", "repack"]},
     ),
     Family(
         "experts",
         "A weight type as experts",
-        {"type": _TYPES, "step": {**_steps("step1 step17"), "long": _long(600, ubatch_size=600)}},
+        {"type": _TYPES, "step": {**steps("step1 step17"), "long": long_prompt(600, ubatch_size=600)}},
         {"model": "qwen3-moe", "?experts": 4, "?head_size": 64, "parity": ["cpu", "repack"]},
         spare=tuple(name for name in _TYPES if name not in _COMMON_TYPES),
     ),
     Family(
         "wide",
         "One layer of a real model's size",
-        {"type": _values("quantize", ["Q4_K_M", "Q8_0", "F16"]), "step": _steps("ramp whole")},
+        {"type": values("quantize", ["Q4_K_M", "Q8_0", "F16"]), "step": steps("ramp whole")},
         {"?layers": 1, "?width": 2048, "?hidden": 8192, "?kv_heads": 8, "parity": ["cpu"]},
         spare=("q8_0",),
     ),
@@ -145,9 +109,9 @@ FAMILIES = (
         "few-rows",
         "Matrices of a few rows for each thread",
         {
-            "type": _COMMON_TYPES | _values("quantize", ["IQ4_NL"]),
+            "type": _COMMON_TYPES | values("quantize", ["IQ4_NL"]),
             "model": {"dense": {"?hidden": 96}, "experts": {"model": "qwen3-moe", "?experts": 16}},
-            "threads": _values("threads", [7, 16, 30], "t"),
+            "threads": values("threads", [7, 16, 30], "t"),
         },
         {"?layers": 1, "step": 9, "ramp": True, "requires": "cpu", "parity": ["threads"]},
         crossed=("model threads",),
@@ -164,7 +128,7 @@ FAMILIES = (
                 "llama": {"?width": 1031, "?heads": 4, "?hidden": 131},
                 "mpt": {"model": "mpt", "?width": 1030, "?head_size": 206, "?hidden": 131, "?layers": 1},
             },
-            "step": _steps("ramp step1"),
+            "step": steps("ramp step1"),
         },
         {"flash_attn": "off", "parity": ["cpu", "threads"]},
     ),
@@ -172,13 +136,13 @@ FAMILIES = (
         "attention",
         "A head size, with a grouping of heads",
         {
-            "size": _values("?head_size", [64, 80, 96, 112, 128, 256], "head"),
+            "size": values("?head_size", [64, 80, 96, 112, 128, 256], "head"),
             "group": {
                 f"group{n}": {"?heads": n * (1 + (n < 5)), "?kv_heads": 1 + (n < 5)}
                 for n in (1, 2, 3, 4, 6, 8, 12, 16)
             },
-            "step": _steps("step1 ramp whole step17"),
-            "context": {"short": {}, "long": _long(560)},
+            "step": steps("step1 ramp whole step17"),
+            "context": {"short": {}, "long": long_prompt(560)},
         },
         {"?hidden": 64, "parity": ["cpu", "flash-attn"]},
     ),
@@ -186,9 +150,9 @@ FAMILIES = (
         "odd-head",
         "A head size that fills no whole tile of the tensor cores",
         {
-            "size": _values("?head_size", [40, 72], "head"),
+            "size": values("?head_size", [40, 72], "head"),
             "group": {f"group{n}": {"?heads": 4, "?kv_heads": 4 // n} for n in (1, 4)},
-            "step": _steps("step1 ramp whole"),
+            "step": steps("step1 ramp whole"),
         },
         {"?hidden": 64, "parity": ["cpu", "flash-attn"]},
     ),
@@ -196,13 +160,13 @@ FAMILIES = (
         "attention",
         "An option of attention",
         {
-            "model": _models("gemma2 gpt-oss bloom mimo2 gemma4"),
+            "model": models("gemma2 gpt-oss bloom mimo2 gemma4"),
             "way": {
                 "nofa": {"flash_attn": "off"},
-                "long-step1": _long(560, step=1, ubatch_size=128, threads=2),
-                "swa-full": _long(330, step=3, ubatch_size=64, swa_full=True),
-                "q8_0-cache": {**_Q8_CACHE, "step": 9, "ramp": True},
-                "sequences": _sequences(2, step=1),
+                "long-step1": long_prompt(560, step=1, ubatch_size=128, threads=2),
+                "swa-full": long_prompt(330, step=3, ubatch_size=64, swa_full=True),
+                "q8_0-cache": {**Q8_CACHE, "step": 9, "ramp": True},
+                "sequences": sequences(2, step=1),
             },
         },
         {"parity": ["cpu", "whole-chunk"]},
@@ -211,10 +175,10 @@ FAMILIES = (
         "latent",
         "Latent attention",
         {
-            "heads": _values("?heads", [2, 16, 20], "heads"),
-            "type": _values("quantize", ["F16", "Q8_0", "BF16"]),
-            "flash": _FLASH,
-            "step": _steps("step1 ramp whole"),
+            "heads": values("?heads", [2, 16, 20], "heads"),
+            "type": values("quantize", ["F16", "Q8_0", "BF16"]),
+            "flash": FLASH,
+            "step": steps("step1 ramp whole"),
         },
         {"model": "deepseek2", "?experts": 16, "?layers": 1, "parity": ["cpu", "repack"]},
     ),
@@ -227,9 +191,9 @@ FAMILIES = (
                 "qwen4": {"model": "qwen4", "?indexer_top": 256},
             },
             "way": {
-                "long": _long(1100, ubatch_size=1100),
-                "long-step1": _long(1100, step=1),
-                "longer-step2": _long(4200, step=2),
+                "long": long_prompt(1100, ubatch_size=1100),
+                "long-step1": long_prompt(1100, step=1),
+                "longer-step2": long_prompt(4200, step=2),
                 "bf16-cache": {"cache_type_k": "bf16", "cache_type_v": "bf16", "?indexer_top": 32},
             },
         },
@@ -241,14 +205,14 @@ FAMILIES = (
         "Attention to chosen tokens, at a size that has a kernel of its own",
         {
             "size": {
-                "blocks-of-32": {"model": "minimax3", "?indexer_block": 32, **_long(330)},
+                "blocks-of-32": {"model": "minimax3", "?indexer_block": 32, **long_prompt(330)},
                 "gathered": {
                     "model": "deepseek3.2",
                     "?layers": 1,
                     "?heads": 16,
                     "?indexer_top": 256,
                     "requires": "gpu",
-                    **_long(4200, step=1, parity=["flash-attn"]),
+                    **long_prompt(4200, step=1, parity=["flash-attn"]),
                 },
             }
         },
@@ -269,8 +233,8 @@ FAMILIES = (
                 "q5_1-nofa": {"cache_type_k": "q5_1", "flash_attn": "off"},
                 "bf16-nofa": {"cache_type_k": "bf16", "cache_type_v": "bf16", "flash_attn": "off"},
             },
-            "size": _values("?head_size", [64, 128, 256], "head"),
-            "step": _steps("step1 ramp"),
+            "size": values("?head_size", [64, 128, 256], "head"),
+            "step": steps("step1 ramp"),
         },
         {"model": "qwen3", "?hidden": 64, "parity": ["cpu", "whole-chunk"]},
     ),
@@ -280,7 +244,7 @@ FAMILIES = (
         "Several sequences whose caches have room left, so that attention reads them with gaps between",
         {
             "type": {
-                **_FLASH,
+                **FLASH,
                 **{name: {"cache_type_k": name, "cache_type_v": name} for name in ("q8_0", "q4_0", "bf16")},
             },
             "model": {
@@ -288,9 +252,9 @@ FAMILIES = (
                 "qwen3": {"model": "qwen3", "?layers": 1},
                 "gpt-oss": {"model": "gpt-oss", "swa_full": True},
             },
-            "step": _steps("step1 step12"),
+            "step": steps("step1 step12"),
         },
-        _sequences(2, ctx_size=264, batch_size=528, score_from=240, parity=["cpu", "alone"]),
+        sequences(2, ctx_size=264, batch_size=528, score_from=240, parity=["cpu", "alone"]),
     ),
     Family(
         "routing",
@@ -300,11 +264,11 @@ FAMILIES = (
                 f"of{n}": {"?experts": n, "?used": used}
                 for n, used in ((8, 2), (16, 4), (48, 6), (64, 10), (128, 8), (256, 8))
             },
-            "gating": _values("?gating", ["softmax", "sigmoid", "sqrt-softplus"]),
+            "gating": values("?gating", ["softmax", "sigmoid", "sqrt-softplus"]),
             "bias": {"biased": {"?selection_bias": True}, "unbiased": {"?selection_bias": False}},
             "groups": {"grouped": {"?groups": 2, "?groups_used": 1}, "flat": {}},
             "weights": {"normalized": {"?normalized": True}, "raw": {}},
-            "step": _steps("step1 ramp whole"),
+            "step": steps("step1 ramp whole"),
         },
         {"model": "deepseek2", "?heads": 2, "?expert_hidden": 32, "?hidden": 64, "parity": ["cpu", "fusion"]},
         crossed=("gating bias",),
@@ -323,7 +287,7 @@ FAMILIES = (
                 "rwkv6-128": {"model": "rwkv6", "?head_size": 128},
                 "rwkv7-128": {"model": "rwkv7", "?head_size": 128},
             },
-            "way": {"ramp": {"step": 9, "ramp": True}, "long": _long(330)},
+            "way": {"ramp": {"step": 9, "ramp": True}, "long": long_prompt(330)},
         },
         {"parity": ["cpu", "whole-chunk"]},
     ),
@@ -331,27 +295,27 @@ FAMILIES = (
         "server",
         "What a server does to the cache",
         {
-            "op": _values("cache_op", ["shift", "rewind", "copy", "restore", "mixed"]),
-            "model": _models("llama3 gemma3 phi2 deepseek3 qwen3.5 nemotron-h lfm2 rwkv7 deepseek4") | _SINKS,
+            "op": values("cache_op", ["shift", "rewind", "copy", "restore", "mixed"]),
+            "model": models("llama3 gemma3 phi2 deepseek3 qwen3.5 nemotron-h lfm2 rwkv7 deepseek4") | SINKS,
             "cache": {"apart": {}, "unified": {"kv_unified": True}},
-            "type": {**_FLASH, "q8_0": _Q8_CACHE},
-            "sequence": _values("cache_sequence", [0, 1], "seq"),
+            "type": {**FLASH, "q8_0": Q8_CACHE},
+            "sequence": values("cache_sequence", [0, 1], "seq"),
         },
-        _sequences(2, step=3, parity=["cpu", "plain"]),
+        sequences(2, step=3, parity=["cpu", "plain"]),
         crossed=("op cache", "op type", "op sequence"),
     ),
     # A shift turns the keys again, by code of its own for each kind of RoPE.
     Family(
         "shift",
         "A context shift",
-        {"model": _models("llama3 qwen3 gemma3 gemma4 phi2 glm4 deepseek3 llama4") | _SINKS},
+        {"model": models("llama3 qwen3 gemma3 gemma4 phi2 glm4 deepseek3 llama4") | SINKS},
         {"cache_op": "shift", "parity": ["cpu", "plain"]},
     ),
     Family(
         "rope",
         "RoPE scaling",
         {
-            "model": _models("llama qwen3 qwen2-vl"),
+            "model": models("llama qwen3 qwen2-vl"),
             "scaling": {
                 "linear": {"rope_scaling": "linear", "rope_scale": 4.0},
                 "yarn": {"rope_scaling": "yarn", "rope_scale": 4.0, "yarn_orig_ctx": 256},
@@ -364,22 +328,22 @@ FAMILIES = (
         "outliers",
         "Activations whose squares and sums overflow half precision",
         {
-            "model": _models("llama gemma3 qwen3-moe"),
-            "type": _values("quantize", ["F16", "Q8_0", "Q4_K_M", "Q5_1"]),
-            "step": _steps("ramp whole"),
+            "model": models("llama gemma3 qwen3-moe"),
+            "type": values("quantize", ["F16", "Q8_0", "Q4_K_M", "Q5_1"]),
+            "step": steps("ramp whole"),
         },
         {"?magnitude": 300, "parity": ["cpu"]},
     ),
     Family(
         "outliers",
         "Expert activations that the engine scales down",
-        {"step": _steps("whole")},
+        {"step": steps("whole")},
         {"model": "mistral4", "?magnitude": 1000, "?experts": 8, "?used": 2, "parity": ["cpu"]},
     ),
     Family(
         "overflow",
         "Matmuls whose results are beyond half precision, which the engine asks to add up in a wider type",
-        {"type": _values("quantize", ["F16", "Q4_0"])},
+        {"type": values("quantize", ["F16", "Q4_0"])},
         {
             "model": "glm4",
             "?magnitude": 300,
@@ -392,7 +356,7 @@ FAMILIES = (
     Family(
         "vocabulary",
         "A large vocabulary",
-        {"type": _values("quantize", ["F16", "Q8_0"]), "step": _steps("ramp")},
+        {"type": values("quantize", ["F16", "Q8_0"]), "step": steps("ramp")},
         {"?vocabulary": 151_937, "?width": 64, "?layers": 1, "parity": ["cpu"]},
         spare=("f16",),
     ),
@@ -406,8 +370,8 @@ FAMILIES = (
                 "biases": {"?biases": True},
                 "scales": {"?scales": True},
             },
-            "type": _values("quantize", ["F16", "Q4_0", "NVFP4"]),
-            "step": _steps("step1 whole"),
+            "type": values("quantize", ["F16", "Q4_0", "NVFP4"]),
+            "step": steps("step1 whole"),
         },
         {"parity": ["cpu", "fusion"]},
     ),
@@ -421,8 +385,8 @@ FAMILIES = (
                 "gpu-embedding": {"override_tensor": "token_embd=GPU"},
                 "half-hybrid": {"model": "qwen3.5", "?layers": 4, "gpu_layers": 3},
             },
-            "type": _values("quantize", ["F16", "Q4_0", "Q4_K_M"]),
-            "step": _steps("step1 whole"),
+            "type": values("quantize", ["F16", "Q4_0", "Q4_K_M"]),
+            "step": steps("step1 whole"),
         },
         {"requires": "gpu", "parity": ["cpu"]},
         crossed=("place step",),
@@ -435,7 +399,7 @@ FAMILIES = (
                 "dense": {"?width": 320, "?hidden": 352},
                 "experts": {"model": "qwen3-moe", "?experts": 8, "?width": 320, "?expert_hidden": 96},
             },
-            "type": _values("quantize", ["F16", "Q8_0", "Q4_0", "Q4_1"]),
+            "type": values("quantize", ["F16", "Q8_0", "Q4_0", "Q4_1"]),
         },
         {"requires": "gpu", "gpu_layers": 0, "repack": False, "parity": ["cpu"]},
         crossed=("model type",),
@@ -445,8 +409,8 @@ FAMILIES = (
         "A choice of so many tokens that sorting it takes other kernels",
         {
             "size": {
-                "1100-step2": {"?indexer_top": 1100, **_long(2400, step=2, ubatch_size=1200)},
-                "5000-step1": {"?indexer_top": 5000, **_long(10400, step=1, ubatch_size=2048)},
+                "1100-step2": {"?indexer_top": 1100, **long_prompt(2400, step=2, ubatch_size=1200)},
+                "5000-step1": {"?indexer_top": 5000, **long_prompt(10400, step=1, ubatch_size=2048)},
             }
         },
         {"model": "deepseek4.1", "?layers": 1, "requires": "gpu", "parity": ["whole-chunk"]},
@@ -456,13 +420,13 @@ FAMILIES = (
         "split",
         "A model that is split over several GPUs",
         {
-            "mode": _values("split_mode", ["layer", "tensor"]),
+            "mode": values("split_mode", ["layer", "tensor"]),
             "model": {
                 "llama": {"?width": 1024, "?hidden": 1024},
                 "qwen3-moe": {"model": "qwen3-moe", "?experts": 8, "?heads": 4, "?expert_hidden": 512},
                 "qwen3.5": {"model": "qwen3.5", "?heads": 4},
             },
-            "way": {"step1": {"step": 1}, "long": _long(600, ubatch_size=600, quantize="Q8_0")},
+            "way": {"step1": {"step": 1}, "long": long_prompt(600, ubatch_size=600, quantize="Q8_0")},
         },
         {"requires": "multi-gpu", "parity": ["cpu"]},
         crossed=("mode way", "mode model"),

@@ -3,7 +3,13 @@
 from benchmarks.reach.known_faults import Keys
 
 # Labels that do not go together, as the pinned engine refuses them.
-REFUSED = ({"phi2", "q8_0"}, {"rewind", "rwkv7"}, {"shift", "deepseek4"}, {"shift", "qwen3.5"})
+REFUSED = (
+    {"phi2", "q8_0"},
+    {"rewind", "rwkv7"},
+    {"shift", "deepseek4"},
+    {"shift", "qwen3.5"},
+    {"latent", "kq8", "nofa"},
+)
 # Older engines know these architectures, but refuse the models, abort on them or compute something else.
 _TOO_NEW = ({"bonsai"}, {"nemotron-h"}, {"mamba2"}, {"sqrt-softplus"})
 _IN_9222 = {"known": "build 9222 gets this cache operation wrong", "known_engines": ["3c585b3*"]}

@@ -1,22 +1,20 @@
 """Chooses among the candidates: first what must be covered, then whatever adds most for its cost."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from benchmarks.reach.candidates import DEFAULTS, Candidate
 from benchmarks.reach.known_faults import Keys
 from benchmarks.reach.measure import Measured
 
-# A cost of 1 is that of opening a context. The budgets keep `default` quick, and the baselines under 2 MB.
+# A cost of 1 is that of opening a context. The budgets keep `default` quick, and the baselines small.
 _WORK_OF_A_CONTEXT = 4e8
 _USUAL_COST, _DEAREST_IN_DEFAULT = 2.3, 40
 _DEFAULT_COST, _MOST_CASES = 800, 440
 # What one of each is worth, beside a basic block of a CPU kernel.
 _KERNEL, _PAIR = 15, 5
-_HEADER = (
-    "# Written by `nox -s reach -- pick`, from the coverage of benchmarks/reach/families.py.\nformat = 1\n"
-)
+_HEADER = "# Written by `nox -s reach -- pick`, from what its candidates reach.\nformat = 1\n"
 
 
 @dataclass(frozen=True)
@@ -71,10 +69,18 @@ class _Picker:
             self.take(best)
 
 
+def _where_it_has_run(candidate: Candidate, measured: Sequence[Measured], present: Keys | None) -> Candidate:
+    """A case is kept off GPUs until it has been measured on one, so that it raises no alarm unseen."""
+    on_a_gpu = any(candidate.id in each.cases for each in measured if each.backend != "cpu")
+    if on_a_gpu or (present is not None and present.get("requires") != "cpu"):
+        return candidate
+    return replace(candidate, keys=candidate.keys | {"requires": "cpu"})
+
+
 def pick(
-    candidates: Sequence[Candidate], measured: Sequence[Measured], kept: Mapping[str, Collection[str]]
+    candidates: Sequence[Candidate], measured: Sequence[Measured], kept: Mapping[str, Mapping[str, Keys]]
 ) -> dict[str, list[Candidate]]:
-    """`kept` names each suite's present cases. They stay, as users' baselines and commands name them."""
+    """`kept` has each suite's present cases. They stay, as users' baselines and commands name them."""
     offers = [offer for candidate in candidates if (offer := _offer(candidate, measured))]
     cheap = [o for o in offers if o.cost <= _DEAREST_IN_DEFAULT and not o.candidate.only_in_full]
     picker, by_id = _Picker(), {offer.candidate.id: offer for offer in offers}
@@ -92,8 +98,11 @@ def pick(
     picker.cover(offers)
     picker.fill(offers, lambda: len(picker.taken) < _MOST_CASES)
     full = {offer.candidate.id for offer in picker.taken} - default
+    present = {**kept["default"], **kept["full"]}
     return {
-        name: [each for each in candidates if each.id in ids]
+        name: [
+            _where_it_has_run(each, measured, present.get(each.id)) for each in candidates if each.id in ids
+        ]
         for name, ids in (("default", default), ("full", full))
     }
 

@@ -55,8 +55,12 @@ class _Locator:
         self._kinds = {each.kind for each in findings}
         self._fails, self._small = any(each.signature for each in findings), prepared.model.facts.small
         self._erratic = bool(self._kinds & {Kind.VARIANCE, Kind.HANG, Kind.CRASH})
-        self._request = replace(prepared.request(), batches=(self._batch,), census=False)
-        self.probe = Probe(trial.executor, replace(self._request, job=prepared.job), patient)
+        dirty = any(each.signature and each.twin and each.twin.kind == "dirty" for each in findings)
+        own = prepared.request()
+        self._request = replace(own, job=replace(own.job, dirty=dirty), batches=(self._batch,), census=False)
+        self.probe = Probe(
+            trial.executor, replace(self._request, job=replace(prepared.job, dirty=dirty)), patient
+        )
         self._hunt, self._switches_are_due = races.RaceHunt(self.probe), with_switches
         self.found = Located()
 

@@ -2,7 +2,18 @@
 
 from collections.abc import Callable, Collection, Mapping
 
-from pplreg.checks import baseline, calibration, offload, ops, parity, reference, rerun, scoring, variables
+from pplreg.checks import (
+    baseline,
+    calibration,
+    offload,
+    ops,
+    parity,
+    reference,
+    rerun,
+    sanitizing,
+    scoring,
+    variables,
+)
 from pplreg.checks.trial import Trial
 from pplreg.core.errors import PplregError
 from pplreg.core.findings import Finding, Findings, Interrupted, Kind, each_finding
@@ -14,6 +25,7 @@ CHECKS: Mapping[str, Step] = {
     "scoring": scoring.check,
     "offload": offload.check,
     "variables": variables.check,
+    "sanitizer": sanitizing.check,  # before the rerun, so that a race which strikes gets its kernel's name
     "rerun": rerun.check,
     "ops": ops.check,
     "baseline": baseline.check,

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pplreg.checks import float32, parity
+from pplreg.checks import float32, parity, sanitizing
 from pplreg.checks.auditing import audit
 from pplreg.checks.calibration import calibrate, sound_floor
 from pplreg.checks.rerun import reruns
 from pplreg.checks.trial import Lookup, Trial
+from pplreg.checks.twins import same_twin
 from pplreg.core.audit import QUICK
-from pplreg.core.case import TwinKind
-from pplreg.core.findings import BaselineCompared, Finding, Findings, PassesNow, WrongOp, each_finding
+from pplreg.core.findings import BaselineCompared, Finding, Findings, PassesNow, Twin, WrongOp, each_finding
 from pplreg.core.outcomes import EXCUSED, Outcome, of_check
 from pplreg.inputs.known_faults import explaining
 from pplreg.judge.decide import outcomes_of
@@ -19,21 +19,25 @@ from pplreg.judge.rule import Circumstances, standing
 _RERUNS = 8  # a race that showed once here need not show at once there
 
 
-def _their_twin(trial: Trial, against: Trial, kind: TwinKind) -> list[Finding]:
+def _their_twin(trial: Trial, against: Trial, twin: Twin) -> list[Finding]:
     """Under the limits that the tested engine's twin had."""
+    if not (found := same_twin(against, twin)):
+        return []
     baseline = trial.lookup.baseline
     own = baseline and replace(baseline, floor=sound_floor(calibrate(against)))
-    return parity.check_twin(replace(against, find_baseline=lambda _: Lookup(own)), kind)
+    return parity.check_twin(replace(against, find_baseline=lambda _: Lookup(own)), *found)
 
 
 def _their_findings(trial: Trial, against: Trial, like: Finding) -> Iterator[Finding]:
     """From the steps that could have given such a finding, each run only when it is asked for."""
     if like.twin:
-        yield from _their_twin(trial, against, like.twin.kind)
+        yield from _their_twin(trial, against, like.twin)
     elif like.check == "ops":
         yield from audit(
             against, against.prepared.request(), like.sample if isinstance(like, WrongOp) else QUICK
         )
+    elif like.check == "sanitizer":
+        yield from sanitizing.check(replace(against, sanitize=trial.sanitize))
     elif like.check == "floor":
         yield calibrate(against)
     elif like.check != "baseline":

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from pplreg.checks.trial import Trial, census_pass
+from pplreg.checks.trial import Trial
 from pplreg.core.findings import Finding, Interrupted, Kind, Nonfinite, NotApplicable, Reran
 from pplreg.core.runs import Run, RunFailure, RunRequest
 from pplreg.core.trace import Trace
@@ -29,11 +29,11 @@ def _again(trial: Trial, expected: Trace | None) -> RunRequest:
     return replace(again, brief=not (batches or trial.calibrate))
 
 
-def _steady_census(trial: Trial, request: RunRequest) -> Iterator[Pass]:
-    """A GPU's census pass is rerun enough where it, the run and the baseline all have the same bits."""
+def _steady_second_pass(trial: Trial, request: RunRequest) -> Iterator[Pass]:
+    """That is rerun enough where it, the run and the baseline all have the same bits."""
     run, first = trial.run, trial.prepared.request()
-    if request.brief and not first.census and len(first.batches) == 1:
-        again = trial.executor.run(census_pass(first, run))
+    if request.brief and (trial.gets_dirty or not first.census) and len(first.batches) == 1:
+        again = trial.executor.run(trial.second_pass(run, trial.gets_dirty))
         if isinstance(again, Run) and again.trace.completed_by(run.trace).digests == run.trace.digests:
             yield Pass(run.trace, 1, again.info.threads)
 
@@ -42,7 +42,7 @@ def reruns(trial: Trial, expected: Trace | None, count: int = 1) -> Iterator[Fin
     """After each pass, what all of them so far have shown."""
     request = _again(trial, expected)
     seen = [Pass(trial.run.trace.select(request.chunks), 0, trial.run.info.threads)]
-    steady: Iterable[Pass | RunFailure] = list(_steady_census(trial, request))
+    steady: Iterable[Pass | RunFailure] = list(_steady_second_pass(trial, request))
     for again in steady or passes(Probe(trial.executor, request), [Turn("in-the-pool", count)]):
         if isinstance(again, RunFailure):
             yield Interrupted(again, check="run" if again.is_death else "rerun")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from pplreg.core.baseline import Baseline
 from pplreg.core.errors import Lack, PplregError
@@ -13,6 +14,10 @@ from pplreg.engine.executor import Executor
 from pplreg.inputs.models import ModelStore
 from pplreg.judge.compare import Limits
 from pplreg.runner.prepared import PreparedCase
+
+# A GPU gets the dirty twin once the pinned engine's own faults under it are in the registry.
+_TRIED_DIRTY = ("cpu",)
+Extent = Literal["alone", "with-twins"]
 
 
 @dataclass(frozen=True)
@@ -35,11 +40,6 @@ class Lookup:
         return self.absence is not None and self.absence.kind in TWINS_MUST_DO
 
 
-def census_pass(request: RunRequest, run: Run) -> RunRequest:
-    """In another process, so that it can also serve as the rerun."""
-    return replace(request, batches=request.batches[:1], census=True, brief=True, avoid_process=run.process)
-
-
 @dataclass(frozen=True)
 class Trial:
     prepared: PreparedCase
@@ -52,6 +52,8 @@ class Trial:
     diagnose: bool = False  # consult the float32 control about failures
     cpu_twin: bool = True
     strict: bool = False
+    sanitize: Extent | None = None
+    added_switches: Sequence[str] = ()
     # Python 3.11's cached_property has one lock for all instances, so the cases would wait for each other.
     _attempts: list[Run | RunFailure] = field(default_factory=list, init=False)
     _lookups: list[Lookup] = field(default_factory=list, init=False)
@@ -63,6 +65,16 @@ class Trial:
             self._attempts.append(self._attempt())
         return self._attempts[0]
 
+    @property
+    def gets_dirty(self) -> bool:
+        return "dirty" in self.prepared.case.parity and self.prepared.engine.backend in _TRIED_DIRTY
+
+    def second_pass(self, run: Run, dirty: bool = False) -> RunRequest:
+        """One brief run in another process serves as the census, the dirty twin and the rerun."""
+        first = self.prepared.request()
+        again = replace(first, batches=first.batches[:1], census=True, brief=True, avoid_process=run.process)
+        return replace(again, job=replace(first.job, dirty=dirty))
+
     def _attempt(self) -> Run | RunFailure:
         if self.prepared.refusal:
             return self.prepared.refusal
@@ -71,7 +83,9 @@ class Trial:
         if isinstance(run, RunFailure) or request.census:
             return run
         # The census makes a GPU synchronize more, which could hide a race, so there it gets its own pass.
-        census = self.executor.run(census_pass(request, run))
+        census = self.executor.run(self.second_pass(run, self.gets_dirty))
+        if isinstance(census, RunFailure):
+            census = self.executor.run(self.second_pass(run))
         if isinstance(census, RunFailure):
             return census
         if request.job.backend not in census.info.ops:

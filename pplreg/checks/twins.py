@@ -1,6 +1,6 @@
 """The other ways to compute a case. Each gives None where the case has no such twin."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from pplreg.checks.trial import Trial
@@ -8,6 +8,7 @@ from pplreg.core.backends import backend_named
 from pplreg.core.case import TwinKind
 from pplreg.core.findings import Twin
 from pplreg.core.runs import RunRequest
+from pplreg.core.settings import Settings
 
 Way = tuple[str, str, RunRequest] | None  # what to call the case, what to call the twin, and its run
 
@@ -15,7 +16,7 @@ _MANY_THREADS = 5  # the same on every machine, and a count that divides few sha
 _MOST_WORK_FOR_ONE_THREAD = 1e11  # about seven seconds
 
 
-def _on_cpu(trial: Trial) -> Way:
+def on_cpu(trial: Trial) -> Way:
     backend = trial.prepared.engine.backend
     wanted = backend != "cpu" and trial.cpu_twin
     return (backend, "the CPU", trial.prepared.request(backend="cpu")) if wanted else None
@@ -48,13 +49,22 @@ def _flash_attention(trial: Trial) -> Way:
 
 def _plain(trial: Trial) -> Way:
     settings = trial.prepared.case.settings
-    if not settings.cache_op or _differs_alone(trial):
+    if settings == settings.plain() or _differs_alone(trial):
         return None
-    return (
-        f"the cache operation {settings.cache_op}",
-        "plain decoding",
-        trial.prepared.request(settings.plain()),
-    )
+    side = f"the cache operation {settings.cache_op}" if settings.cache_op else "a cache with room to spare"
+    return side, "plain decoding", trial.prepared.request(settings.plain())
+
+
+def _ubatches(trial: Trial) -> Way:
+    settings, usual = trial.prepared.case.settings, Settings.ubatch_size
+    if (size := min(settings.ubatch_size, settings.call_size)) <= usual:
+        return None
+    request = trial.prepared.request(replace(settings, ubatch_size=usual))
+    return f"ubatches of {size}", f"ubatches of {usual}", request
+
+
+def _dirty(trial: Trial) -> Way:
+    return ("clean memory", "dirty memory", trial.second_pass(trial.run, True)) if trial.gets_dirty else None
 
 
 def _alone(trial: Trial) -> Way:
@@ -72,12 +82,17 @@ def _repack(trial: Trial) -> Way:
     return "repacking on", "repacking off", request
 
 
-def _switched_off(what: str, name: str | None, trial: Trial) -> Way:
-    engine, request = trial.prepared.engine, trial.prepared.request()
-    if not name or name in trial.run.info.env or not engine.contents.holds(name):
+def _with_variable(trial: Trial, name: str | None) -> RunRequest | None:
+    """None where the engine does not read it, or the user has set it."""
+    request = trial.prepared.request()
+    if not name or name in trial.run.info.env or not trial.prepared.engine.contents.holds(name):
         return None
-    job = replace(request.job, env=tuple(sorted((*request.job.env, (name, "1")))))
-    return f"{what} on", f"{what} off ({name}=1)", replace(request, job=job)
+    return replace(request, job=replace(request.job, env=tuple(sorted((*request.job.env, (name, "1"))))))
+
+
+def _switched_off(what: str, name: str | None, trial: Trial) -> Way:
+    request = _with_variable(trial, name)
+    return (f"{what} on", f"{what} off ({name}=1)", request) if request else None
 
 
 def _fusion(trial: Trial) -> Way:
@@ -101,7 +116,7 @@ def _threads(trial: Trial) -> Way:
 
 
 _WAYS: Mapping[TwinKind, Callable[[Trial], Way]] = {
-    "cpu": _on_cpu,
+    "cpu": on_cpu,
     "whole-chunk": _whole_chunk,
     "flash-attn": _flash_attention,
     "plain": _plain,
@@ -110,9 +125,29 @@ _WAYS: Mapping[TwinKind, Callable[[Trial], Way]] = {
     "fusion": _fusion,
     "graphs": _graphs,
     "threads": _threads,
+    "ubatches": _ubatches,
+    "dirty": _dirty,
 }
 
 
-def twin_of(trial: Trial, kind: TwinKind) -> tuple[Twin, RunRequest] | None:
-    way = _WAYS[kind](trial)
-    return (Twin(kind, way[0], way[1]), way[2]) if way else None
+def _switches(trial: Trial, names: Iterable[str]) -> Iterator[tuple[Twin, RunRequest]]:
+    for name in dict.fromkeys(names):
+        if request := _with_variable(trial, name):
+            yield Twin("switches", f"{name} unset", f"{name}=1", name), request
+
+
+def twins_of(trial: Trial, kinds: Iterable[TwinKind]) -> Iterator[tuple[Twin, RunRequest]]:
+    """A switch that the branch adds is tried on every case, as it is not known which reach its path."""
+    engine, switches = trial.prepared.engine, list[str]()
+    for kind in dict.fromkeys(kinds):
+        if kind == "switches":
+            switches += engine.contents.optional_paths(engine.backend)
+        elif way := _WAYS[kind](trial):
+            yield Twin(kind, way[0], way[1]), way[2]
+    yield from _switches(trial, [*switches, *trial.added_switches])
+
+
+def same_twin(trial: Trial, twin: Twin) -> tuple[Twin, RunRequest] | None:
+    """Of another engine's trial."""
+    found = _switches(trial, [twin.switch]) if twin.switch else twins_of(trial, [twin.kind])
+    return next((each for each in found if each[0].subject == twin.subject), None)

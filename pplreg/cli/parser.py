@@ -70,11 +70,17 @@ SETTING_FLAGS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
         ("-sm", "--split-mode"),
         {"metavar": "none|layer|row|tensor", "help": "how to split the model over several GPUs (layer)"},
     ),
-    "cache_op": (("--cache-op",), {"metavar": "NAME", "help": "shift, rewind, copy, restore or mixed"}),
+    "cache_op": (
+        ("--cache-op",),
+        {"metavar": "NAME", "help": "traffic; or shift, rewind, copy, restore or mixed"},
+    ),
     "cache_sequence": (
         ("--cache-sequence",),
         {"type": int, "metavar": "N", "help": "the one it acts on (0)"},
     ),
+    "traffic_seed": (("--traffic-seed",), {"type": int, "metavar": "N", "help": "chooses the traffic (0)"}),
+    "traffic_events": (("--traffic-events",), {"metavar": "KIND,...", "help": "only these of its events"}),
+    "cache_size": (("--cache-size",), {"type": int, "metavar": "N", "help": "room for each sequence (-c)"}),
 }
 
 
@@ -241,6 +247,9 @@ def make_parser() -> argparse.ArgumentParser:
     )
     check.add_argument(
         "--op", action="append", metavar="NAME", help="only the cases that run this op; may be repeated"
+    )
+    check.add_argument(
+        "--sanitize", action="store_true", help="run every case under the sanitizers, not only the change's"
     )
     check.add_argument("--exact", action="store_true", help="demand the same bits, as for a refactoring")
     check.add_argument("--fail-fast", action="store_true", help="stop at the first failing case")

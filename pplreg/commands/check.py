@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from pplreg.checks import locating
+from pplreg.checks.trial import Extent
 from pplreg.commands import by_op, coverage
 from pplreg.commands.each_case import each_case
 from pplreg.commands.gate import Gate
+from pplreg.core.backends import backend_named
 from pplreg.core.case import Case
-from pplreg.core.errors import PplregError
+from pplreg.core.errors import PplregError, UsageError
 from pplreg.core.findings import each_finding
 from pplreg.core.result import FAIL, CaseResult, Result, Stopped, Verdict
+from pplreg.engine import sanitizer
+from pplreg.engine.engine import Engine
 from pplreg.inputs.suite import Suite
 from pplreg.judge import culprits
 from pplreg.report.shared_paths import what_failures_share
@@ -21,6 +25,13 @@ from pplreg.store import failures
 _SEARCH_SECONDS = 15
 
 
+def _demand_sanitizer(engine: Engine) -> None:
+    if not (name := backend_named(engine.backend).sanitizer):
+        raise UsageError(f"pplreg has no sanitizer for the backend {engine.backend}. Drop --sanitize.")
+    if not sanitizer.find(engine):
+        raise PplregError(f"--sanitize needs {name}. Install it, and put it on PATH or set CUDA_HOME.")
+
+
 class CoveringGate(Gate):
     """It chooses the cases by what they run, and starts with those that reach the change."""
 
@@ -29,9 +40,14 @@ class CoveringGate(Gate):
     def plan(self, cases: Sequence[Case]) -> tuple[Sequence[Case], int]:
         if self.runner.options.op:
             cases = by_op.chosen(self.runner, self.suite, cases)
+        if self.runner.options.sanitize:
+            _demand_sanitizer(self.runner.engines.tested)
         self.reach = coverage.measure(self.runner, self.suite, cases)
         self.first, self.spared = (self.reach.first, self.reach.spared) if self.reach else ((), {})
-        return super().plan(self.reach.cases if self.reach else cases)
+        cases = self.reach.cases if self.reach else cases
+        every: dict[str, Extent] = {case.id: "alone" for case in cases if self.runner.options.sanitize}
+        self.sanitized = every | (self.reach.sanitized if self.reach else {})
+        return super().plan(cases)
 
 
 def _search_one_case(gate: Gate, failed: Sequence[CaseResult]) -> list[str]:

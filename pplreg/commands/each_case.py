@@ -117,9 +117,7 @@ def each_case(runner: Runner, command: Command, suite: Suite, examine: Examiner)
     if len(done) < len(order) and command != "locate" and not was_interrupted:
         told.append(f"stopped at the first failure: {len(order) - len(done)} cases did not run")
     done |= {
-        case.id: plain_record(case.id, Skipped(str(case.requires)))
-        for case in cases
-        if not runner.can_run(case)
+        case.id: plain_record(case.id, Skipped(need)) for case in cases if (need := runner.need_of(case))
     }
     records = [done[case.id] for case in cases if case.id in done]
     result = result.model_copy(

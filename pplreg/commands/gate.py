@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 
 from pplreg.checks import lookup
 from pplreg.checks.plan import CHECKS, Step, examine
-from pplreg.checks.trial import Lookup, Trial
-from pplreg.checks.twins import twin_of
+from pplreg.checks.trial import Extent, Lookup, Trial
+from pplreg.checks.twins import on_cpu
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError
 from pplreg.core.findings import Findings
@@ -51,6 +51,7 @@ class Gate:
     spared: Mapping[str, Collection[str]] = field(
         default_factory=dict
     )  # the checks that a case may go without
+    sanitized: Mapping[str, Extent] = field(default_factory=dict)
     cached_roles: Collection[Role] = (Role.AGAINST,)  # the engine under test must really run
 
     def __post_init__(self) -> None:
@@ -99,13 +100,15 @@ class Gate:
         plain = Trial(prepared, runner.executor, runner.models, len(self.suite.cases), cpu_twin=cpu_twin)
         calibrate = self.calibrate or options.calibrate
         trial = replace(plain, calibrate=calibrate, diagnose=self.diagnose, strict=options.strict)
+        trial = replace(trial, sanitize=self.sanitized.get(case.id))
         if self.find_baseline or not (against := runner.engines.against):
             return replace(trial, find_baseline=self.find_baseline or self._stored)
         try:
             theirs = replace(plain, prepared=runner.prepare.even_if_refused(case, Role.AGAINST))
         except PplregError as error:  # a crash or a race of this engine still outranks it
             theirs = replace(plain, prepared=replace(prepared, engine=against, refusal=failure_of(error)))
-        return replace(trial, find_baseline=lookup.on_against_engine, against=theirs)
+        added = runner.engines.added_switches
+        return replace(trial, find_baseline=lookup.on_against_engine, against=theirs, added_switches=added)
 
     def work_of(self, name: str) -> float:
         case = self._examined[name][0]
@@ -126,9 +129,9 @@ class Gate:
             and "parity" not in spared
             and (case.recheck_unchanged or trial.calibrate)
             and len(trial.prepared.tokens)
-            and (twin := twin_of(trial, "cpu"))
+            and (twin := on_cpu(trial))
         ):
-            trial.executor.start(twin[1])  # the slowest run, and it waits for no other
+            trial.executor.start(twin[2])  # the slowest run, and it waits for no other
         findings = examine(trial, self.checks, spared)
         with self._lock:
             self._examined[case.id] = (case, findings, time.monotonic() - started)

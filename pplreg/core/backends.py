@@ -42,6 +42,7 @@ class Backend(NamedTuple):
     fusion_switch: str | None = None  # the variable that turns fusion off
     graphs_switch: str | None = None  # the variable that turns the replay of recorded graphs off
     tracer: Literal["cupti", "vulkan-loader", "pipeline-log"] | None = None  # tells which kernels ran
+    sanitizer: str | None = None  # the program that watches its kernels for races and stray accesses
     kernel_suffixes: tuple[str, ...] = ()  # of the files in which the callers of an edit are sought
     slow_to_compile: bool = False
 
@@ -72,6 +73,7 @@ GPU_BACKENDS = {
         driver_variables=("CUDA_", "CUBLAS_", "NVIDIA_TF32"),
         hidden_by={"CUDA_VISIBLE_DEVICES": "-1"},
         tracer="cupti",
+        sanitizer="compute-sanitizer",
         kernel_suffixes=(".cu", ".cuh"),
     ),
     "metal": Backend(

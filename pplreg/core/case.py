@@ -19,7 +19,18 @@ FIXED = "fixed"  # the sample too, but -f leaves it alone, and its baselines sha
 GENERATED, GENERATED_ADAPTER = "generated://", "generated"
 SETTING_KEYS = tuple(field.name for field in fields(Settings))
 TwinKind = Literal[
-    "cpu", "whole-chunk", "flash-attn", "plain", "alone", "repack", "fusion", "graphs", "threads"
+    "cpu",
+    "whole-chunk",
+    "flash-attn",
+    "plain",
+    "alone",
+    "repack",
+    "fusion",
+    "graphs",
+    "threads",
+    "ubatches",
+    "dirty",
+    "switches",
 ]
 DeclaredKind = Literal["wrong", "nondeterministic", "nonfinite", "crashed", "hung"]
 _DECLARED: dict[DeclaredKind, tuple[FailureKind, ...]] = {
@@ -73,6 +84,7 @@ class Case(BaseModel):
     settings: Settings = Settings()
     env: dict[Annotated[str, Field(pattern=r"^\w+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
     requires: Annotated[str, AfterValidator(_requirement)] | None = None
+    gpu_memory: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None  # in GiB, that must be free
     parity: tuple[TwinKind, ...] = get_args(TwinKind)
     recheck_unchanged: bool = True  # if not, its reference's bits spare a run its twins and rerun
     # Some engines cannot run it, and some baselines lack it. Without a reference it is judged by itself.

@@ -40,6 +40,8 @@ class Changes(Record):
     kernels: list[ChangedKernel] = Field(default_factory=list)
     demand: Demand = "some"
     added_cases: list[str] = Field(default_factory=list)  # of `full`, for code that the suite does not reach
+    no_longer_run: list[str] = Field(default_factory=list)  # fusions and GPU kernels that the reference ran
+    sanitized: list[str] | None = Field(default_factory=list)  # cases; None where the sanitizer is missing
     seconds: float = 0  # spent on finding all this out
 
     def in_state(self, *states: KernelState) -> list[ChangedKernel]:

@@ -13,7 +13,7 @@ from pplreg.core.case import TwinKind
 from pplreg.core.outcomes import Check, FailureKind, Outcome, Signature, Standing, State
 from pplreg.core.records import Identity, NoiseFloor, Provenance
 from pplreg.core.result import CorpusSource, Measure, Reruns, WorstToken
-from pplreg.core.runs import RunFailure
+from pplreg.core.runs import Hazard, RunFailure
 from pplreg.core.trace import Differences, Trace
 
 
@@ -26,6 +26,7 @@ class Kind(Enum):
     ABILITY_LOST = auto()
     BEYOND_TOLERANCE = auto()
     ERROR_GREW = auto()
+    HAZARD = auto()
     WRONG_OP = auto()
     DISAGREEMENT = auto()
     FLOOR_TOO_HIGH = auto()
@@ -58,6 +59,7 @@ _FAILURES: dict[FailureKind, tuple[Kind, ...]] = {
     "hang": (Kind.HANG,),
     "nonfinite": (Kind.NONFINITE,),
     "variance": (Kind.VARIANCE,),
+    "hazard": (Kind.HAZARD,),
     "wrong-op": (Kind.WRONG_OP, Kind.DOUBTED_OP),
     "change": (Kind.BEYOND_TOLERANCE, Kind.LIMIT_TOO_WIDE, Kind.ERROR_GREW),
     "disagreement": (Kind.DISAGREEMENT,),
@@ -73,6 +75,11 @@ class Twin:
     kind: TwinKind
     case_side: str  # what to call each side, as "flash attention on"
     twin_side: str
+    switch: str | None = None  # the variable, where a case has a twin for each of several
+
+    @property
+    def subject(self) -> str:
+        return " ".join(filter(None, (self.kind, self.switch)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +113,7 @@ class Finding:
         return self.kind in (Kind.TOO_NOISY, Kind.LIMIT_TOO_WIDE, Kind.FLOOR_TOO_HIGH)
 
     def _outcome(self, state: State, **more: Any) -> Outcome | None:
-        place = {"check": "twin", "subject": self.twin.kind} if self.twin else {"check": self.check}
+        place = {"check": "twin", "subject": self.twin.subject} if self.twin else {"check": self.check}
         fields = {**place, "state": state, "signature": self.signature, "standing": self.standing, **more}
         return Outcome(**fields) if place["check"] else None
 
@@ -361,6 +368,28 @@ class ErrorGrew(Finding):
 
 
 @dataclass(frozen=True)
+class Sanitized(Finding):
+    check: Check | None = field(default="sanitizer", kw_only=True)
+
+
+@dataclass(frozen=True)
+class Hazardous(Finding):
+    hazard: Hazard
+    check: Check | None = field(default="sanitizer", kw_only=True)
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.HAZARD
+
+    def _details(self) -> dict[str, Any]:
+        return {"assertion": f"{self.hazard.what} in {self.hazard.kernel}"}
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self._outcome("failed", subject=f"{self.hazard.tool} {self.hazard.kernel}")
+
+
+@dataclass(frozen=True)
 class NotAudited(Finding):
     """No device holds a whole operand under a split by tensor."""
 
@@ -403,6 +432,20 @@ class TwinCompared(Finding):
     def _details(self) -> dict[str, Any]:
         assert self.compared is not None
         return {"kind": "disagreement", "size": np.sqrt(np.square(self.compared.change.distance).mean())}
+
+
+@dataclass(frozen=True)
+class BitsDiffer(Finding):
+    """A twin runs the very same kernels on the same inputs, and yet gives other bits."""
+
+    reruns: Reruns
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.DISAGREEMENT
+
+    def _details(self) -> dict[str, Any]:
+        return {"size": self.reruns.scatter}
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ class Model:
     generated: bool
     heavy_tails: bool  # rounding can choose another expert, or another token to attend to
     exact_embedding: bool = False  # quantizing must leave it alone
+    pure: bool = False  # quantizing gives every matrix the one type
     adapter: "Model | None" = None
 
 

@@ -8,9 +8,11 @@ from pydantic import AfterValidator, ConfigDict, Field
 from pplreg.core.errors import Lack
 from pplreg.core.records import Record, later
 
-Check = Literal["run", "rerun", "ops", "baseline", "floor", "twin"]
+Check = Literal["run", "rerun", "ops", "baseline", "floor", "twin", "sanitizer"]
 State = Literal["sound", "failed", "unsupported", "not-measured"]
-FailureKind = Literal["crash", "hang", "nonfinite", "variance", "wrong-op", "change", "disagreement", "noise"]
+FailureKind = Literal[
+    "crash", "hang", "nonfinite", "variance", "wrong-op", "change", "disagreement", "noise", "hazard"
+]
 # What an outcome amounts to beside the reference's. Most have none: they stand as they are.
 Standing = Literal["inherited", "known", "declared", "mended", "lost", "skipped"]
 # Three digits are kept. An error that is no number counts as the largest.
@@ -45,7 +47,7 @@ class Outcome(Record):
     model_config = ConfigDict(frozen=True)
 
     check: Check
-    subject: str = Field(default="", exclude_if=lambda text: not text)  # the twin, or the kind of op
+    subject: str = Field(default="", exclude_if=lambda text: not text)  # the twin, kind of op, or kernel
     state: State
     signature: Signature | None = later()
     lack: Lack | None = later()
@@ -53,7 +55,7 @@ class Outcome(Record):
 
     @property
     def twin(self) -> str | None:
-        return self.subject if self.check == "twin" else None
+        return self.subject.partition(" ")[0] if self.check == "twin" else None
 
     def covers(self, other: "Outcome") -> bool:
         same_check = (self.check, self.subject, self.state) == (other.check, other.subject, other.state)

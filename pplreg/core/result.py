@@ -94,6 +94,7 @@ class Parity(Record):
     floor: NoiseFloor | None = None
     control: str | None = None
     at_fault: Literal["case", "twin", "both"] | None = None
+    switch: str | None = later()  # the variable that a twin of the kind `switches` sets
 
 
 class Variant(Record):

@@ -34,6 +34,7 @@ class Job:
     env: tuple[tuple[str, str], ...] = ()
     adapter: Model | None = field(default=None, hash=False)
     devices: tuple[str, ...] = ()  # those that --device names
+    dirty: bool = False  # the compute buffers are full of NaN before each call, and the cache of other values
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,18 @@ class Run:
     @property
     def tokens_per_second(self) -> float:
         return self.usage.tokens / max(self.usage.decode_seconds, 1e-9)
+
+
+Tool = Literal["racecheck", "memcheck"]
+
+
+class Hazard(NamedTuple):
+    """What a sanitizer reports of one kernel."""
+
+    tool: Tool
+    kernel: str
+    what: str
+    place: str | None  # FILE:LINE, of a build with line information
 
 
 class Assertion(NamedTuple):

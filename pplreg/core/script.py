@@ -1,44 +1,20 @@
 """How a batch of chunks becomes engine calls, with what a server does to the cache between them.
 
-Every cache operation leaves each sequence with the very tokens, at the very positions, that plain decoding
-gives it. So the same case without the operation is its twin.
+Every script leaves each sequence with the very tokens that plain decoding gives it, in the same order. So the
+same case without its cache operation is its twin. `traffic` does everything, and the others one thing each.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate, cycle, pairwise, takewhile, zip_longest
-from typing import Literal
 
+from pplreg.core.errors import Unsupported
 from pplreg.core.settings import DRAFT, Settings
+from pplreg.core.steps import EVERYTHING, CacheCan, Call, Edit, Span, Step
+from pplreg.core.traffic import Server
 
 _REPEATS = 8  # a GPU needs a few equal calls before it replays a recorded graph
-
-
-@dataclass(frozen=True)
-class Span:
-    """Some tokens of one chunk, for one sequence."""
-
-    chunk: int  # within the batch
-    tokens: range
-    sequence: int
-    offset: int = 0  # added to their positions
-    decoy: bool = False  # other tokens stand in their place, and are not scored
-
-    def scored(self, first: int) -> range:
-        return range(0) if self.decoy else range(max(self.tokens.start, first), self.tokens.stop)
-
-
-Call = tuple[Span, ...]
-
-
-@dataclass(frozen=True)
-class Edit:
-    """A change to a sequence's cache."""
-
-    action: Literal["drop", "shift", "copy", "restore"]
-    sequence: int
-    argument: int  # the first position dropped, the distance shifted, or the sequence that it takes
 
 
 def _pieces(start: int, stop: int, size: int) -> list[range]:
@@ -69,7 +45,7 @@ def _mixed(settings: Settings, chunks: int, target: int) -> Iterator[Call]:
         yield tuple(Span(chunk, piece, chunk) for chunk, piece in enumerate(pieces) if piece)
 
 
-def _edited_prompt(settings: Settings, chunks: int, target: int) -> Iterator[Call | Edit]:
+def _edited_prompt(settings: Settings, chunks: int, target: int) -> Iterator[Step]:
     first, spare = settings.first_scored, settings.sequences
     draft = Span(target, range(first, min(first + DRAFT, settings.ctx_size)), target, decoy=True)
 
@@ -85,7 +61,7 @@ def _edited_prompt(settings: Settings, chunks: int, target: int) -> Iterator[Cal
             yield from prompt(first - 1)
             (last,) = _together(chunks, [range(first - 1, first)])
             yield (*last, draft)
-            yield Edit("drop", target, first)
+            yield Edit("drop", target, start=first)
         case "copy":  # the original then goes its own way
             yield from prompt(sequence=spare)
             yield Edit("copy", target, spare)
@@ -93,13 +69,26 @@ def _edited_prompt(settings: Settings, chunks: int, target: int) -> Iterator[Cal
         case _:  # into a sequence that held something else
             yield from prompt(sequence=spare)
             yield (replace(draft, tokens=range(len(draft.tokens))),)
-            yield Edit("restore", target, spare)
+            yield from (Edit("save", spare), Edit("load", target, spare), Edit("drop", spare))
+
+
+def _traffic(settings: Settings, chunks: int, can: CacheCan) -> Sequence[Step]:
+    steps = (server := Server(settings, can)).serve(chunks)
+    if settings.traffic_events and not server.struck and chunks == settings.sequences:
+        raise Unsupported(
+            "setting",
+            f"this traffic has none of {settings.traffic_events}, or this model's cache can do none of them",
+            "Name other traffic_events, or score more tokens.",
+        )
+    return steps
 
 
 @lru_cache(maxsize=256)
-def script(settings: Settings, chunks: int) -> Sequence[Call | Edit]:
+def script(settings: Settings, chunks: int, can: CacheCan = EVERYTHING) -> Sequence[Step]:
     """The steps for a batch of this many chunks. The last is always a call."""
     first, size, target = settings.first_scored, settings.ctx_size, settings.cache_sequence % chunks
+    if settings.cache_op == "traffic":
+        return _traffic(settings, chunks, can)
     if settings.cache_op == "mixed":
         return list(_mixed(settings, chunks, target))
     if not settings.cache_op and not settings.step:
@@ -109,13 +98,12 @@ def script(settings: Settings, chunks: int) -> Sequence[Call | Edit]:
     return [*(_edited_prompt(settings, chunks, target) if settings.cache_op else prompt), *scored]
 
 
-def brief_script(settings: Settings, chunks: int) -> Sequence[Call | Edit]:
-    """It ends once the engine has been given the same sizes for some calls in a row."""
-    steps = script(settings, chunks)
+def in_brief(steps: Sequence[Step], first_scored: int) -> Sequence[Step]:
+    """Up to where the engine has been given the same sizes for some calls in a row."""
     sizes = [None if isinstance(step, Edit) else [len(span.tokens) for span in step] for step in steps]
     for end in range(_REPEATS, len(steps)):
         last = steps[end - _REPEATS]
-        scored = not isinstance(last, Edit) and all(span.scored(settings.first_scored) for span in last)
+        scored = not isinstance(last, Edit) and all(span.scored(first_scored) for span in last)
         if scored and sizes[end - _REPEATS : end] == [sizes[end - 1]] * _REPEATS:
             return steps[:end]
     return steps

@@ -9,6 +9,9 @@ SMALL_BATCH = 8  # the largest batch that backends give to their matrix-vector k
 MAX_SEQUENCES = 256  # llama.cpp's own limit
 CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1", "f8_e4m3")
 DRAFT = 4  # the tokens that a cache operation decodes and throws away
+_SHIFTING_EVENTS = ("shift", "discard", "divide")
+EVENTS = ("visit", "draft", *_SHIFTING_EVENTS, "copy", "move", "restore", "checkpoint", "reload", "keep")
+_SERVED = frozenset(EVENTS) - {"divide"}  # no server does that, so it must be named
 _EXPERTS_ON_HOST = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps=CPU"
 
 
@@ -39,8 +42,11 @@ class Settings:
     yarn_orig_ctx: int | None = None
     override_tensor: str | None = None
     cpu_moe: bool = False
-    cache_op: Literal["shift", "rewind", "copy", "restore", "mixed"] | None = None
+    cache_op: Literal["shift", "rewind", "copy", "restore", "mixed", "traffic"] | None = None
     cache_sequence: int = 0
+    traffic_seed: int = 0
+    traffic_events: str | None = None  # only these of the seed's events, each as KIND or KIND@NUMBER
+    cache_size: int | None = None  # the room for each sequence, where that is more than ctx_size
     ramp: bool = False  # the steps are of 1, 2, 3 and so on up to `step` tokens, and then begin again
 
     def __post_init__(self) -> None:
@@ -57,6 +63,8 @@ class Settings:
             "rope_freq_base": (2, 1e12),
             "yarn_orig_ctx": (1, MAX_CONTEXT),
             "cache_sequence": (0, self.sequences - 1),
+            "traffic_seed": (0, 1 << 30),
+            "cache_size": (self.ctx_size, MAX_CONTEXT),
         }
         for name, (low, high) in ranges.items():
             value = getattr(self, name)
@@ -77,6 +85,11 @@ class Settings:
             raise ValueError("cache_op mixed needs several sequences; raise batch_size to twice ctx_size")
         if self.cache_op and self.call_size < self.sequences + DRAFT:
             raise ValueError(f"cache_op needs a batch_size over {DRAFT}; raise it")
+        if (self.traffic_seed or self.traffic_events is not None) and self.cache_op != "traffic":
+            raise ValueError("traffic_seed and traffic_events describe a traffic; set cache_op to traffic")
+        for event in self._named_events:
+            if not re.fullmatch(rf"({'|'.join(EVENTS)})(@(0|[1-9]\d*))?", event):
+                raise ValueError(f"traffic_events has {event!r}; choose from {', '.join(EVENTS)}")
         for pattern, buffer in self.overrides:
             try:
                 re.compile(pattern)
@@ -99,7 +112,30 @@ class Settings:
 
     @property
     def spare_sequences(self) -> int:
-        return int(self.cache_op in ("copy", "restore"))
+        return 2 if self.cache_op == "traffic" else int(self.cache_op in ("copy", "restore"))
+
+    @property
+    def cells(self) -> int:
+        """The size of the whole cache, in tokens."""
+        return (self.cache_size or self.ctx_size) * (self.sequences + self.spare_sequences)
+
+    @property
+    def _named_events(self) -> list[str]:
+        return (
+            [] if self.traffic_events is None else [each.strip() for each in self.traffic_events.split(",")]
+        )
+
+    @property
+    def event_kinds(self) -> set[str]:
+        named = {event.partition("@")[0] for event in self._named_events}
+        return named or set(_SERVED if self.cache_op == "traffic" else ())
+
+    def has_event(self, name: str) -> bool:
+        return not {name, name.partition("@")[0]}.isdisjoint(self._named_events or _SERVED)
+
+    @property
+    def shifts(self) -> bool:
+        return self.cache_op == "shift" or not self.event_kinds.isdisjoint(_SHIFTING_EVENTS)
 
     @property
     def call_size(self) -> int:
@@ -112,7 +148,8 @@ class Settings:
     @property
     def scored_at_once(self) -> int:
         """How many tokens of one sequence the engine computes together, where they are scored."""
-        return min(self.step or self.ctx_size, self.batch_size, self.ubatch_size)
+        step = self.step or (1 if self.cache_op == "traffic" else self.ctx_size)
+        return min(step, self.batch_size, self.ubatch_size)
 
     @property
     def stepwise(self) -> bool:
@@ -129,8 +166,9 @@ class Settings:
         return replace(self.plain(), step=None, ramp=False, batch_size=batch_size, ubatch_size=ubatch_size)
 
     def plain(self) -> "Settings":
-        """The same chunks, with no cache operation."""
-        return replace(self, cache_op=None, cache_sequence=0)
+        """The same chunks, with no cache operation, in a cache of their own size."""
+        plain = ("cache_op", "cache_sequence", "traffic_seed", "traffic_events", "cache_size")
+        return replace(self, **{name: getattr(Settings, name) for name in plain})
 
     def batches(self, chunks: int) -> list[range]:
         """The chunks of each batch. The cache is cleared between batches."""

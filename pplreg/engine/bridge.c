@@ -10,6 +10,7 @@
 #include <mach-o/dyld.h>
 #else
 #include <link.h>
+#include <malloc.h>
 #endif
 #include "ggml-backend.h"
 #include "llama.h"
@@ -189,12 +190,68 @@ int pr_token_text(struct llama_model *model, int token, char *text, int capacity
     return llama_token_to_piece(llama_model_get_vocab(model), token, text, capacity, 0, true);
 }
 
+// ---- dirty memory: the buffers are found through the evaluation callback, and filled between calls
+
+#define MAX_BUFFERS 64
+#define NOT_A_NUMBER 0xff  // as every float type reads it
+#define FINITE 0x3c        // likewise, also as the scale of a block; llama.cpp needs masked cells to be finite
+
+struct buffers {
+    ggml_backend_buffer_t each[MAX_BUFFERS];
+    ggml_backend_buffer_type_t types[MAX_BUFFERS];
+    int count;
+};
+
+struct dirt {
+    struct buffers compute, cache;
+    ggml_backend_sched_eval_callback on_node;
+};
+
+static void note_buffer(struct buffers *list, ggml_backend_buffer_t buffer, bool replaces_its_type) {
+    ggml_backend_buffer_type_t type = ggml_backend_buffer_get_type(buffer);
+    int at = 0;
+    while (at < list->count && (replaces_its_type ? list->types[at] != type : list->each[at] != buffer)) at++;
+    if (at == MAX_BUFFERS) return;
+    list->each[at] = buffer;
+    list->types[at] = type;
+    list->count += at == list->count;
+}
+
+static void fill(const struct buffers *list, uint8_t value) {
+    for (int at = 0; at < list->count; at++) ggml_backend_buffer_clear(list->each[at], value);
+}
+
+static bool computes(struct ggml_tensor *tensor);
+
+// A cache is what a node writes to outside the compute buffers. One of those is freed when a graph outgrows it.
+static bool on_dirty_node(struct ggml_tensor *tensor, bool asking, void *data) {
+    struct dirt *dirt = data;
+    for (int i = -1; asking && i < GGML_MAX_SRC; i++) {
+        struct ggml_tensor *each = i < 0 ? tensor : tensor->src[i];
+        ggml_backend_buffer_t buffer = !each ? NULL : each->view_src ? each->view_src->buffer : each->buffer;
+        if (!buffer) continue;
+        if (ggml_backend_buffer_get_usage(buffer) == GGML_BACKEND_BUFFER_USAGE_COMPUTE) {
+            note_buffer(&dirt->compute, buffer, true);
+        } else if (i < 0 && computes(tensor)) {
+            note_buffer(&dirt->cache, buffer, false);
+        }
+    }
+    return dirt->on_node ? dirt->on_node(tensor, asking, NULL) : !asking;
+}
+
+// The CPU's scratch space, and a compute buffer that has just grown, come from malloc.
+static void dirty_new_memory(bool on) {
+#ifdef M_PERTURB
+    mallopt(M_PERTURB, on ? 0x100 | (NOT_A_NUMBER ^ 0xff) : 0);
+#endif
+}
+
 // ---- contexts
 
 struct pr_context_options {
     int n_ctx, n_batch, n_ubatch, sequences, threads;
     int flash_attn;  // 1 on, 0 off, -1 the engine's default
-    int type_k, type_v, kv_offload, op_offload, heartbeat, kv_unified, swa_full;
+    int type_k, type_v, kv_offload, op_offload, heartbeat, kv_unified, swa_full, dirty;
     int rollback;  // how many tokens a recurrent state must be able to take back
     int yarn_orig_ctx;
     float rope_freq_base, rope_freq_scale;  // 0 takes the model's, as does NULL below
@@ -204,6 +261,7 @@ struct pr_context_options {
 
 struct pr_context {
     struct llama_context *llama;
+    struct dirt *dirt;  // only where memory is to be dirty
 #ifdef HAS_llama_process
     struct llama_batch_ext *batch;
 #else
@@ -223,7 +281,10 @@ struct pr_context *pr_open_context(struct llama_model *model, struct pr_context_
     params.type_k = options->type_k;
     params.type_v = options->type_v;
     params.offload_kqv = options->kv_offload;
-    params.cb_eval = on_node;
+    struct dirt *dirt = options->dirty ? calloc(1, sizeof *dirt) : NULL;
+    if (dirt) dirt->on_node = on_node;
+    params.cb_eval = dirt ? on_dirty_node : on_node;
+    params.cb_eval_user_data = dirt;
     if (options->heartbeat) params.abort_callback = on_abort_query;
     if (options->flash_attn >= 0) {
 #ifdef HAS_flash_attn_type
@@ -253,7 +314,7 @@ struct pr_context *pr_open_context(struct llama_model *model, struct pr_context_
                                                                                   : LLAMA_ROPE_SCALING_TYPE_NONE;
     }
     struct llama_context *llama = llama_init_from_model(model, params);
-    if (!llama) return NULL;
+    if (!llama) return free(dirt), NULL;
 #ifdef HAS_llama_set_adapters_lora
     if (options->adapter) llama_set_adapters_lora(llama, &options->adapter, 1, &(float){1});
 #else
@@ -267,6 +328,7 @@ struct pr_context *pr_open_context(struct llama_model *model, struct pr_context_
 
     struct pr_context *context = malloc(sizeof *context);
     context->llama = llama;
+    context->dirt = dirt;
 #ifdef HAS_llama_process
     context->batch = llama_batch_ext_init(llama);
 #else
@@ -282,39 +344,92 @@ void pr_close_context(struct pr_context *context) {
     llama_batch_free(context->batch);
 #endif
     llama_free(context->llama);
+    free(context->dirt);
     free(context);
 }
 
 void pr_clear(struct pr_context *context) {
 #ifdef HAS_llama_memory_clear
-    llama_memory_clear(llama_get_memory(context->llama), true);
+    if (context->dirt) fill(&context->dirt->cache, FINITE);
+    llama_memory_clear(llama_get_memory(context->llama), !context->dirt);
 #else
     llama_kv_self_clear(context->llama);
 #endif
 }
 
-// Takes the state of one sequence out of the engine, and puts it into another.
-static bool restore(struct llama_context *llama, int target, int source) {
-    size_t size = llama_state_seq_get_size(llama, source);
-    uint8_t *state = malloc(size);
-    bool done = state && llama_state_seq_get_data(llama, state, size, source) == size &&
-                llama_state_seq_set_data(llama, state, size, target) == size;
-    free(state);
-    return done;
+// As the flags of CacheCan. Only a cache with no recurrent state drops a range of every sequence.
+int pr_cache_can(struct pr_context *context) {
+    bool shift = false, rewind = false, ranges = false;
+#ifdef HAS_llama_memory_clear
+    llama_memory_t memory = llama_get_memory(context->llama);
+    shift = llama_memory_can_shift(memory);
+    rewind = ranges = llama_memory_seq_rm(memory, -1, 1 << 30, (1 << 30) + 1);
+#endif
+#ifdef HAS_llama_n_rs_seq
+    rewind |= llama_n_rs_seq(context->llama) > 0;
+#endif
+    return shift | rewind << 1 | ranges << 2;
 }
 
 // False where the engine says that this model's cache cannot be changed so.
-bool pr_edit(struct pr_context *context, const char *action, int sequence, int argument) {
+bool pr_edit(struct pr_context *context, const char *action, int sequence, int argument, int start, int stop) {
 #ifdef HAS_llama_memory_clear
     llama_memory_t memory = llama_get_memory(context->llama);
-    if (strcmp(action, "drop") == 0) return llama_memory_seq_rm(memory, sequence, argument, -1);
-    if (strcmp(action, "copy") == 0) return llama_memory_seq_cp(memory, argument, sequence, -1, -1), true;
-    if (strcmp(action, "restore") == 0) {
-        return restore(context->llama, sequence, argument) && llama_memory_seq_rm(memory, argument, -1, -1);
+    if (strcmp(action, "drop") == 0) return llama_memory_seq_rm(memory, sequence, start, stop);
+    if (strcmp(action, "keep") == 0) return llama_memory_seq_keep(memory, sequence), true;
+    if (strcmp(action, "clear") == 0) return llama_memory_clear(memory, argument), true;
+    if (strcmp(action, "copy") == 0) return llama_memory_seq_cp(memory, argument, sequence, start, stop), true;
+    if (strcmp(action, "confirm") == 0) {
+        llama_pos first = llama_memory_seq_pos_min(memory, sequence), last = llama_memory_seq_pos_max(memory, sequence);
+        return last == argument && first <= last && (first < 0) == (last < 0);
     }
-    if (llama_memory_can_shift(memory)) return llama_memory_seq_add(memory, sequence, -1, -1, argument), true;
+    if (!llama_memory_can_shift(memory)) return false;
+    if (strcmp(action, "divide") == 0) return llama_memory_seq_div(memory, sequence, start, stop, argument), true;
+    return llama_memory_seq_add(memory, sequence, start, stop, argument), true;
 #endif
     return false;
+}
+
+// An engine that lacks a form takes the plain one, which holds all that the others do.
+static int state_flags(const char *form) {
+#ifdef HAS_LLAMA_STATE_SEQ_FLAGS_ON_DEVICE
+    if (strcmp(form, "device") == 0) return LLAMA_STATE_SEQ_FLAGS_ON_DEVICE;
+#endif
+#ifdef HAS_llama_state_seq_get_data_ext
+    if (strcmp(form, "partial") == 0) return LLAMA_STATE_SEQ_FLAGS_SWA_ONLY;
+#endif
+    return 0;
+}
+
+// Of one sequence, or with -1 of the whole context. Without a buffer it gives the size of one.
+size_t pr_save_state(struct pr_context *context, int sequence, const char *form, uint8_t *state, size_t size) {
+    struct llama_context *llama = context->llama;
+    if (sequence < 0) return state ? llama_state_get_data(llama, state, size) : llama_state_get_size(llama);
+#ifdef HAS_llama_state_seq_get_data_ext
+    int flags = state_flags(form);
+    if (flags && !state) return llama_state_seq_get_size_ext(llama, sequence, flags);
+    if (flags) return llama_state_seq_get_data_ext(llama, state, size, sequence, flags);
+#endif
+    return state ? llama_state_seq_get_data(llama, state, size, sequence) : llama_state_seq_get_size(llama, sequence);
+}
+
+size_t pr_load_state(struct pr_context *context, int sequence, const char *form, const uint8_t *state, size_t size) {
+    if (sequence < 0) return llama_state_set_data(context->llama, state, size);
+#ifdef HAS_llama_state_seq_get_data_ext
+    if (state_flags(form)) return llama_state_seq_set_data_ext(context->llama, state, size, sequence, state_flags(form));
+#endif
+    return llama_state_seq_set_data(context->llama, state, size, sequence);
+}
+
+// Such a file also holds the prompt, for which one token stands.
+bool pr_state_file(struct pr_context *context, int sequence, const char *path, bool saving) {
+    struct llama_context *llama = context->llama;
+    llama_token prompt = 0;
+    size_t length;
+    if (saving && sequence < 0) return llama_state_save_file(llama, path, &prompt, 1);
+    if (saving) return llama_state_seq_save_file(llama, path, sequence, &prompt, 1);
+    if (sequence < 0) return llama_state_load_file(llama, path, &prompt, 1, &length);
+    return llama_state_seq_load_file(llama, path, sequence, &prompt, 1, &length);
 }
 
 struct pr_entry {
@@ -344,12 +459,16 @@ int pr_decode(struct pr_context *context, const struct pr_entry *entries, int co
         batch.logits[at] = entry->output;
 #endif
     }
+    struct dirt *dirt = context->dirt;
+    if (dirt) dirt->compute.count = 0, dirty_new_memory(true);
 #ifdef HAS_llama_process
     int status = llama_process(context->llama, LLAMA_PROCESS_TYPE_DECODE, batch);
 #else
     int status = llama_decode(context->llama, batch);
 #endif
-    if (wait) llama_synchronize(context->llama);
+    if (wait || dirt) llama_synchronize(context->llama);
+    if (dirt) dirty_new_memory(false);
+    if (dirt && status == 0) fill(&dirt->compute, NOT_A_NUMBER);
     return status;
 }
 

@@ -46,8 +46,8 @@ class Engine:
         plain = all(re.match(r"lib(llama|ggml\.|ggml-(base|cpu|blas))", name) for name in names)
         return self._asked != "cpu" and not plain
 
-    def _start(self, on_cpu: bool, env: Variables = ()) -> Worker:
-        worker = Worker(self._launch, on_cpu, env, self.timeout)
+    def _start(self, on_cpu: bool, env: Variables = (), wrapper: tuple[str, ...] = ()) -> Worker:
+        worker = Worker(replace(self._launch, wrapper=wrapper), on_cpu, env, self.timeout)
         with self._lock:
             self._started = [*(other for other in self._started if other.alive), worker]
         return worker
@@ -57,14 +57,14 @@ class Engine:
         with self._lock:
             self._spare += [self._start(on_cpu) for _ in range(count)]
 
-    def worker(self, on_cpu: bool, env: Variables = ()) -> Worker:
+    def worker(self, on_cpu: bool, env: Variables = (), wrapper: tuple[str, ...] = ()) -> Worker:
         """A process that has run no kernel yet. The caller may close it; `close` does in any case."""
         with self._lock:
             for spare in self._spare:
-                if (spare.on_cpu, spare.env) == (on_cpu, env) and spare.alive:
+                if (spare.on_cpu, spare.env) == (on_cpu, env) and spare.alive and not wrapper:
                     self._spare.remove(spare)
                     return spare
-        return self._start(on_cpu, env)
+        return self._start(on_cpu, env, wrapper)
 
     def close(self) -> None:
         with self._lock:
@@ -92,7 +92,9 @@ class Engine:
     def has_openmp(self) -> bool:
         return "OPENMP" in self.inventory.cpu_features
 
+    @cached_property
     def free_device_memory(self) -> int:
+        """Before any model is loaded."""
         free = self._ask("free_device_memory", self.gpus)
         assert isinstance(free, int)
         return free

@@ -3,6 +3,7 @@
 import copy
 import math
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -16,10 +17,11 @@ from pplreg.core.audit import Audit
 from pplreg.core.errors import PplregError
 from pplreg.core.once import Once
 from pplreg.core.records import Identity
-from pplreg.core.runs import AuditRequest, Job, Role, Run, RunFailure, RunRequest
+from pplreg.core.runs import AuditRequest, Hazard, Job, Role, Run, RunFailure, RunRequest, Tool
+from pplreg.engine import sanitizer
 from pplreg.engine.engine import Engine
 from pplreg.engine.machine import usable_cpus
-from pplreg.engine.pool import EnginePool, Lane, Need
+from pplreg.engine.pool import MOST_ON_A_GPU, EnginePool, Lane, Need
 from pplreg.engine.supervisor import failure_of, short_of_memory
 from pplreg.engine.worker import Worker
 from pplreg.store import runs as cache
@@ -56,7 +58,7 @@ def _cores(request: RunRequest, engine: Engine) -> int:
 def need_of(request: RunRequest, engine: Engine) -> Need:
     """Memory is estimated from above: a float32 cache without grouped heads, and no flash attention."""
     model, settings = request.model, request.job.settings
-    cached = settings.ctx_size * (settings.sequences + settings.spare_sequences)
+    cached = settings.cells
     logits = 4 * model.vocabulary * settings.call_size
     graph = 4 * min(settings.ubatch_size, settings.call_size) * (model.heads * cached + model.vocabulary)
     working = model.file_bytes + 8 * model.layers * model.width * cached + graph
@@ -86,6 +88,7 @@ class Executor:
         self.pool, self.engines, self._note, self._cached_roles = pool, engines, note, cached_roles
         self._outcomes = Once[RunRequest | AuditRequest]()
         self._ahead = ThreadPoolExecutor(pool.capacity.jobs)
+        self._sanitizing = threading.Semaphore(min(pool.capacity.jobs, MOST_ON_A_GPU["audit"]))
         # A GPU takes longer to switch between processes than to decode a token of a small model.
         self._turns = tempfile.NamedTemporaryFile(dir=cache_dir("scratch"))  # noqa: SIM115 (`stop` closes it)
 
@@ -114,6 +117,18 @@ class Executor:
     def audit(self, request: AuditRequest) -> Audit | RunFailure:
         return self._once(request, lambda: self._recall_or_audit(request))
 
+    def sanitize(self, request: RunRequest, tool: Tool) -> list[Hazard] | RunFailure:
+        program, need = (
+            sanitizer.find(self.engines(Role.TESTED)),
+            need_of(request, self.engines(request.role)),
+        )
+        assert program is not None
+        try:
+            with self._sanitizing:
+                return sanitizer.run(program, tool, partial(self.pool.hold, need), request)
+        except (PplregError, OSError) as error:
+            return failure_of(error)
+
     def start(self, request: RunRequest) -> None:
         """Begin a run that will be asked for."""
         with suppress(RuntimeError):  # it has been stopped
@@ -139,7 +154,7 @@ class Executor:
         engine, job = self.engines(request.role), request.job
         return key_of(
             (engine.contents.fingerprint, engine.platform_of(job.backend), engine.contents.environment()),
-            (request.model.weights, request.tokens.digest, job.backend, job.devices, job.env),
+            (request.model.weights, request.tokens.digest, job.backend, job.devices, job.env, job.dirty),
             (Identity.settings_of(job.settings, job.adapter), job.settings.threads),
             (request.batches, request.nudge, request.census, request.repeat, request.brief),
         )

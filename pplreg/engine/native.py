@@ -1,5 +1,6 @@
 """Compiles the small C files, once for each set of headers."""
 
+import json
 import os
 import platform
 import re
@@ -19,12 +20,15 @@ from pplreg.store.seals import made_and_sealed
 _OPTIONAL_API = (
     "GGML_TENSOR_FLAG_COMPUTE",
     "LLAMA_SPLIT_MODE_TENSOR",
+    "LLAMA_STATE_SEQ_FLAGS_ON_DEVICE",
     "flash_attn_type",
     "kv_unified",
     "llama_memory_clear",
     "llama_model_imatrix_data",
+    "llama_n_rs_seq",
     "llama_process",
     "llama_set_adapters_lora",
+    "llama_state_seq_get_data_ext",
     "n_rs_seq",
     "op_offload",
     "swa_full",
@@ -88,6 +92,12 @@ def compile_marks(count: int, scratch: Path) -> Path:
 
 def compile_vulkan_tracer() -> Path:
     return _compile("vulkan", ["-O2", "-DVULKAN", "-ldl"], source=_TRACERS)
+
+
+def compile_fusion_tracer(library: Path, functions: Sequence[str]) -> Path:
+    listed = " ".join(f"X({name})" for name in functions)
+    flags = ["-O2", f"-DFUSED={listed}", f"-DLIBRARY={json.dumps(str(library), ensure_ascii=False)}", "-ldl"]
+    return _compile("fused", flags, source=_TRACERS)
 
 
 def compile_cuda_tracer(homes: Sequence[Path]) -> Path:

@@ -99,14 +99,14 @@ class EnginePool:
             else:
                 granted.set_result(worker)
 
-    def hold(self, need: Need) -> Worker:
+    def hold(self, need: Need, wrapper: tuple[str, ...] = ()) -> Worker:
         """A new process that is the caller's until it closes it, so it waits for no turn."""
         with self._lock:
             if self._stopped:
                 raise PoolStopped("the run was stopped")
             while self._idle and self.capacity.jobs == 1:  # a large model must not be loaded twice
                 self._idle.popitem()[0].close()
-            worker = need.engine.worker(need.on_cpu, need.env)
+            worker = need.engine.worker(need.on_cpu, need.env, wrapper)
             self._held = [*(other for other in self._held if other.alive), worker]
             return worker
 

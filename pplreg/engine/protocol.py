@@ -23,6 +23,7 @@ class Launch:
     reducer: Path
     features: frozenset[str]  # the optional parts of the API that the headers have
     tracers: tuple[Path, ...] | None = None  # of a traced engine; Metal needs none, as its log tells
+    wrapper: tuple[str, ...] = ()  # a command that the process runs under
     timed: bool = False  # its threads wait for each other as they would in llama.cpp's own programs
 
 

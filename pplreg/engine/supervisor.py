@@ -86,9 +86,9 @@ class Child:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed with the child)
         self._channel, theirs = Pipe()
         lifeline, self._lifeline = os.pipe()
-        descriptors = (theirs.fileno(), lifeline)
+        descriptors, python = (theirs.fileno(), lifeline), (sys.executable, "-P", "-c", _RUN_CHILD)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _RUN_CHILD, *map(str, descriptors), str(Path(__file__).parents[2])],
+            [*launch.wrapper, *python, *map(str, descriptors), str(Path(__file__).parents[2])],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
@@ -180,6 +180,13 @@ class Child:
         self._process.send_signal(signal.SIGCONT)
         yield
         self._process.send_signal(signal.SIGSTOP)
+
+    def finish(self) -> None:
+        """Let it exit by itself, so that its wrapper has the last word."""
+        with suppress(OSError, subprocess.TimeoutExpired):
+            self._channel.send(("exit", (), {}))
+            self._process.wait(_START_TIMEOUT)
+        self.close()
 
     def kill(self) -> None:
         """Safe from any thread: a call that is waiting for this child then ends."""

@@ -1,4 +1,4 @@
-// Tells which code ran. It is compiled with one of CUDA, VULKAN or MARKS defined, and loaded before the engine.
+// Tells which code ran. It is compiled with one of CUDA, VULKAN, FUSED or MARKS defined, and loaded before the engine.
 #define _GNU_SOURCE
 #include <stdint.h>
 #include <stdio.h>
@@ -51,6 +51,20 @@ void pr_each_sign(on_text report) {
         each->seen = 0;
     }
 }
+
+#endif
+
+#ifdef FUSED  // it lists the exported functions of LIBRARY to stand in front of, which take only pointers
+
+#include <dlfcn.h>
+
+#define X(name) void name(void *a, void *b, void *c, void *d, void *e, void *f) { \
+    static __typeof__(name) *real;                                                \
+    if (!real) real = dlsym(dlopen(LIBRARY, RTLD_NOW | RTLD_NOLOAD), #name);      \
+    sign_of(#name)->seen = 1;                                                     \
+    real(a, b, c, d, e, f);                                                       \
+}
+FUSED
 
 #endif
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from pplreg.core.audit import Sample
-from pplreg.core.script import Call, Edit
+from pplreg.core.steps import Edit, Step
 from pplreg.exact.rounding import STORABLE
 from pplreg.exact.table import DEFINITIONS, Placing
 
@@ -42,7 +42,7 @@ class Entry:
         return "alone" if self.op == "CPY" and self.type in ("i32", "i64") else definition.role
 
 
-def calls_to_audit(steps: Sequence[Call | Edit]) -> tuple[set[int], set[int]]:
+def calls_to_audit(steps: Sequence[Step]) -> tuple[set[int], set[int]]:
     """The last call of each size, and of those the ones that are audited whole: the smallest and the largest.
 
     Sizes choose kernels. A second of the smallest leaves room for its fused products beside the plain ones.

@@ -11,6 +11,8 @@ from pplreg.core.records import Record
 from pplreg.inputs.zoo.recipe import evaluate, recipe_of
 from pplreg.store.files import shipped
 
+_DERIVED = ("sequences", "quantized_cache", "first_scored", "shifts", "event_kinds")
+
 
 class Pattern(Record):
     """The signatures that one fault can have. A key that is left out matches anything."""
@@ -58,7 +60,7 @@ def meets(case: Case, condition: str, platform: str = "") -> bool:
     names = {
         **recipe.parameters,
         **vars(settings),
-        **{name: getattr(settings, name) for name in ("sequences", "quantized_cache", "first_scored")},
+        **{name: getattr(settings, name) for name in _DERIVED},
         "quantize": case.quantize or "F32",
         "quantized_weights": case.quantize not in (None, "F32", "F16", "BF16"),
         "architecture": recipe.architecture,

@@ -101,11 +101,10 @@ class ModelStore:
             guide = imatrix.read(file) if file else {}
             if file_type in NEED_IMPORTANCES and not file:
                 guide = imatrix.generated(headers_of(source))
-            # A generated model is there to test one type, so all its matrices get that type.
-            pure, exact = source.generated, source.exact_embedding
+            pure, exact = source.pure, source.exact_embedding
             self._quantizer(Quantizing(source.path, target, file_type, pure, exact, guide))
 
-        key = (source.facts.weights, source.generated, *([stamp([file])] if file else []))
+        key = (source.facts.weights, source.pure, *([stamp([file])] if file else []))
         path = made_and_sealed(self._entry(file_type, *key), quantize)
         return replace(source, path=path, facts=model_facts(path), quantized_from=source.facts.weights)
 
@@ -146,7 +145,8 @@ class ModelStore:
             return (made_and_sealed if keep else made_once)(path, make)
 
         facts = model_facts(file()) if keep else remembered_facts(entry.stem, lambda: [file()])
-        return Model(path, facts, None, True, recipe.heavy_tails, recipe.has_routes), file
+        pure = not recipe.parameters["usual_mix"]  # such a model is mostly there to test one type
+        return Model(path, facts, None, True, recipe.heavy_tails, recipe.has_routes, pure), file
 
     def release(self, name: str) -> None:
         """No further case will quantize this model."""

@@ -34,10 +34,13 @@ def merged(parts: Sequence[Changes | None]) -> Changes | None:
             kernels.setdefault(kernel.name, []).append(kernel)
         for file in part.files:
             files.setdefault(file.path, []).append(file)
+    sanitized = [part.sanitized for part in known]
     update = {
         "kernels": [_kernel(views) for views in kernels.values()],
         "files": [_file(views) for views in files.values()],
         "added_cases": [name for part in known for name in part.added_cases],
+        "no_longer_run": list(dict.fromkeys(name for part in known for name in part.no_longer_run)),
+        "sanitized": None if None in sanitized else [name for some in sanitized for name in some or ()],
         "seconds": sum(part.seconds for part in known),
     }
     return known[0].model_copy(update=update) if len(known) > 1 else known[0]

@@ -23,6 +23,7 @@ def traits_of(model: str, settings: Settings, provenance: Provenance) -> list[st
         "cases with several ubatches": settings.ubatch_size < min(settings.call_size, settings.ctx_size * 2),
         f"cases with a context over {_LONG_CONTEXT}": settings.ctx_size > _LONG_CONTEXT,
         f"cases with the cache operation {settings.cache_op}": settings.cache_op is not None,
+        "cases with room to spare in the cache": settings.cache_size is not None,
         "cases with a unified cache": settings.kv_unified,
         "cases with tensors moved to another device": bool(settings.overrides),
         "cases with partial offload": 0 < run.layers_offloaded < run.layers,

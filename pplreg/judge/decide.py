@@ -36,6 +36,7 @@ PRECEDENCE = (
     Rule(Kind.ERROR_GREW, Verdict.REGRESSED, acceptable=True),
     Rule(Kind.ROUNDING, Verdict.REGRESSED, "exact", acceptable=True),
     Rule(Kind.MORE_EXACT, Verdict.REGRESSED, "exact", acceptable=True),
+    Rule(Kind.HAZARD, Verdict.INCONSISTENT),
     Rule(Kind.WRONG_OP, Verdict.INCONSISTENT),
     Rule(Kind.DISAGREEMENT, Verdict.INCONSISTENT),
     Rule(Kind.FLOOR_TOO_HIGH, Verdict.INCONSISTENT),

@@ -20,6 +20,7 @@ _CHECKS: dict[Check | None, str] = {
     "rerun": "a rerun",
     "ops": "its ops",
     "floor": "its noise floor",
+    "sanitizer": "a sanitizer",
 }
 _RANK = {rule.kind: rank for rank, rule in reversed(list(enumerate(PRECEDENCE)))}
 F = TypeVar("F", bound=Finding)
@@ -55,6 +56,7 @@ def _parity(finding: f.TwinCompared, scored: f.Scored) -> Parity:
         floor=finding.compared.floor if finding.compared else None,
         control=evidence.twin_control(finding.twin, finding.control) if finding.control else None,
         at_fault=evidence.at_fault(finding.control),
+        switch=finding.twin.switch,
     )
 
 

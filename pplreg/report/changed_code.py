@@ -40,11 +40,18 @@ def _left_out(changes: Changes) -> Iterator[str]:
             )
 
 
+def _no_longer_run(changes: Changes) -> list[str]:
+    return [f"The reference runs these, and the branch does not: {listed(changes.no_longer_run, 8)}."] * bool(
+        changes.no_longer_run
+    )
+
+
 def lines(changes: Changes) -> list[str]:
     if not changes.kernels:
         return [
             files_line(changes),
             *(["changed: no kernel code that this build compiles."] * bool(changes.files)),
+            *_no_longer_run(changes),
         ]
     ran = changes.in_state("ran")
     first = f"changed: {counted(len(changes.kernels), 'kernel')}."
@@ -62,12 +69,26 @@ def lines(changes: Changes) -> list[str]:
         dict.fromkeys(line.rpartition("/")[2] for kernel in ran for line in kernel.missed_lines)
     ):
         told.append(f"Changed lines of those that did not run: {listed(missed)}.")
-    return [*told, *_left_out(changes)]
+    if changes.sanitized:
+        told.append(f"Under the sanitizers: {listed(changes.sanitized)}.")
+    return [*told, *_left_out(changes), *_no_longer_run(changes)]
 
 
 def summary(changes: Changes | None) -> str | None:
-    """For the verdict's line, unless all of the change ran."""
-    if changes is None or changes.all_ran:
+    """For the verdict's line, unless there is nothing to remark."""
+    if changes is None:
+        return None
+    gone = len(changes.no_longer_run)
+    parts = (
+        _what_ran(changes),
+        gone and f"{counted(gone, 'kernel')} of the reference no longer run{'s' * (gone == 1)}",
+        changes.sanitized is None and "no sanitizer looked for races, as none is installed",
+    )
+    return "; ".join(part for part in parts if part) or None
+
+
+def _what_ran(changes: Changes) -> str | None:
+    if changes.all_ran:
         return None
     ran, count = len(changes.in_state("ran")), len(changes.kernels)
     if changes.none_ran:

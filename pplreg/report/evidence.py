@@ -196,6 +196,15 @@ def evidence(finding: Finding, policy: Policy) -> list[str]:
             ]
         case f.TwinCompared():
             return _twin(finding)
+        case f.Hazardous(hazard):
+            line = f", at {hazard.place}" if hazard.place else ""
+            return [f"{hazard.tool} reports in the kernel {hazard.kernel}{line}: {hazard.what}"]
+        case f.BitsDiffer(passes):
+            return [
+                f"the same case with {twin} gave other bits, from position {passes.first_position} of chunk "
+                f"{passes.first_chunk}, with a scatter of {passes.scatter:.2g} nats, so a kernel reads "
+                "memory that nothing has written"
+            ]
         case f.Calibrated():
             return _calibration(finding)
         case f.Variables(matter=True) if policy.strict and not policy.recording:

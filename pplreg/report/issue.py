@@ -33,6 +33,7 @@ _SWITCHES = {
 _CAUSES = {
     "hang": "the engine hangs",
     "nonfinite": "the logits hold a NaN or an infinity",
+    "hazard": "a sanitizer reports a kernel",
     "variance": "a rerun gives other bits",
 }
 
@@ -69,6 +70,7 @@ def _twin_command(case: Case, twin: str, text: str) -> str | None:
         "whole-chunk": own.whole_chunk(),
         "flash-attn": replace(own, flash_attn="on") if own.flash_attn == "off" else None,
         "alone": replace(own, batch_size=own.ctx_size),
+        "ubatches": replace(own, ubatch_size=Settings.ubatch_size),
         "repack": replace(own, repack=False),
         "threads": replace(own, threads=1 if own.threads != 1 else 5),
     }
@@ -83,6 +85,8 @@ def with_llama_cpp(case: Case, record: CaseResult, text: str, twin: str | None) 
     """How llama.cpp's own tool shows the failure. `twin` is the one that it was seen with."""
     if case.settings.cache_op:
         return ["llama-perplexity does not edit its cache, so it cannot show this."]
+    if case.settings.cache_size:
+        return ["llama-perplexity has no room to spare in its cache, so it cannot show this."]
     if case.settings.step:
         return ["llama-perplexity does not decode in steps, and small batches were not seen to show this."]
     own = _command(case, case.settings, text)

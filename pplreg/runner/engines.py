@@ -120,6 +120,18 @@ class Engines:
         """It quantizes, so that the weights stay fixed while the engine varies."""
         return self(Role.BUNDLED)
 
+    @cached_property
+    def added_switches(self) -> list[str]:
+        """The variables that only the tested engine reads. The pinned one's never count as new."""
+        if not (against := self.against):
+            return []
+        new = [
+            name
+            for name in self.tested.contents.paths(self.tested.backend)
+            if not against.contents.holds(name)
+        ]
+        return [name for name in new if not self.bundled.contents.holds(name)]
+
     def close(self) -> None:
         for engine in self._found.values():
             engine.close()

@@ -55,6 +55,7 @@ class Options(BaseModel):
     strict: bool = False
     exact: bool = False
     fail_fast: bool = False
+    sanitize: bool = False
     calibrate: bool = False
     accept_failures: bool = False
     allow_untested: bool = False
@@ -144,5 +145,6 @@ class Options(BaseModel):
             "--device": ",".join(self.device),
         }
         words = [word for flag, value in flags.items() if value for word in flag_words(flag, value)]
+        words += ["--sanitize"] * (self.sanitize and name == "check")
         words += ["--build"] * self.build + ["--no-merge-base"] * (compares and not self.merge_base)
         return shlex.join(["pplreg", name, *self.suite_arguments, *words])

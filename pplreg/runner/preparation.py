@@ -83,8 +83,12 @@ class Preparer:
                 f"the model has {longest} positions, so ctx_size {case.settings.ctx_size} is too "
                 "long. Lower it."
             )
-        if longest and case.settings.cache_op == "shift":
-            raise Unsupported("setting", "no shift moves this model's table of positions", "Drop cache_op.")
+        if longest and case.settings.shifts:
+            raise Unsupported(
+                "setting",
+                "no shift moves this model's table of positions",
+                "Drop cache_op, or name traffic_events that do not shift.",
+            )
         for pattern, _ in case.settings.overrides:
             if not any(re.search(pattern, t.name) for header in headers_of(model) for t in header.tensors):
                 raise Unsupported(
@@ -101,6 +105,8 @@ class Preparer:
                 asked = needed and max(needed, DEFAULT_CHUNKS * 512)
                 tokens = engine.tokenize(model.path, corpus.text, asked)
                 self._tokens[key] = (tokens, asked is None or len(tokens) < asked)
+        if corpus.name == FIXED and needed:  # any text is alike to a generated model
+            tokens = np.resize(tokens, needed)
         if len(tokens) < size:
             raise PplregError(
                 f"the corpus is too short: it has {len(tokens)} tokens, and one chunk takes {size}. "

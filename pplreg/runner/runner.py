@@ -50,7 +50,7 @@ class Runner:
     def begin(self, jobs: int = 1, cached: Collection[Role] = (), shares_cores: bool = False) -> Executor:
         """End the runs so far, and let so many go side by side. Those of `cached` engines are kept."""
         on_gpu = jobs > 1 and self.engines.tested.gpus
-        host, device = available_memory(), self.engines.tested.free_device_memory() if on_gpu else 0
+        host, device = available_memory(), self.engines.tested.free_device_memory if on_gpu else 0
         memory = (int(_MEMORY_SHARE * host), int(_MEMORY_SHARE * device))
         with self._lock:
             self.stop()
@@ -83,8 +83,15 @@ class Runner:
                 )
             self.note(f"{cause}, so this run uses the CPU")
 
-    def can_run(self, case: Case) -> bool:
+    def need_of(self, case: Case) -> str | None:
+        """What the case asks for and this machine lacks."""
         engine = self.engines.tested
-        if case.requires == "multi-gpu":
-            return len(engine.gpus) > 1 or bool(engine.emulation)
-        return case.requires in (None, engine.backend) or (case.requires == "gpu" and bool(engine.gpus))
+        has = {None, engine.backend, *["gpu"] * bool(engine.gpus)}
+        has |= {"multi-gpu"} if len(engine.gpus) > 1 or engine.emulation else set()
+        if case.requires not in has:
+            return case.requires
+        is_short = case.gpu_memory and engine.gpus and case.gpu_memory * 2**30 > engine.free_device_memory
+        return f"{case.gpu_memory:g} GiB of free GPU memory" if is_short else None
+
+    def can_run(self, case: Case) -> bool:
+        return self.need_of(case) is None

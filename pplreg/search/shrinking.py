@@ -2,13 +2,16 @@
 
 The caller's `fails` says whether a candidate has the same failure. Three things hold:
 - What is returned is the choice that was given, or one for which `fails` was true.
-- Each step drops a value or takes an earlier one of its axis, so the search ends.
+- Each step drops a value or an event, or takes an earlier one of its axis, so the search ends.
 - Nothing is remembered here, so `fails` may cache its answers, and may say no once time is up.
 """
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from pplreg.core.steps import EVERYTHING
+from pplreg.core.traffic import Server
+from pplreg.inputs.suite import make_case
 from pplreg.inputs.zoo import space
 from pplreg.inputs.zoo.recipe import parent_of, recipe_of
 from pplreg.inputs.zoo.space import Choice
@@ -54,6 +57,20 @@ def _plainer_values(choice: Choice, axis: str) -> list[Any]:
     return [value for value in values if value < usual][:_VALUES_TRIED]
 
 
+def _fewest_events(choice: Choice, fails: Fails) -> Choice:
+    """A traffic's events are dropped as axes are. One stays, so that the script is still a traffic."""
+    settings = make_case({"id": "traffic", **space.keys_of(choice)}, "a traffic").settings
+    (server := Server(settings, EVERYTHING)).serve(settings.sequences)
+
+    def with_only(events: Choice) -> Choice:
+        return {**choice, "traffic_events": ",".join(events)}
+
+    left = _drop(
+        dict.fromkeys(server.struck), server.struck, lambda some: bool(some) and fails(with_only(some))
+    )
+    return with_only(left) if len(left) < len(server.struck) else choice
+
+
 def plainest(choice: Choice, fails: Fails) -> Choice:
     """What is left of the choice is the fault's trigger."""
     choice = _drop(choice, [axis for axis in choice if axis != "model"], fails)
@@ -62,7 +79,8 @@ def plainest(choice: Choice, fails: Fails) -> Choice:
         choice = next(
             filter(fails, ({**choice, axis: value} for value in _plainer_values(choice, axis))), choice
         )
-    return _drop(choice, [axis for axis in choice if axis != "model"], fails)
+    choice = _drop(choice, [axis for axis in choice if axis != "model"], fails)
+    return _fewest_events(choice, fails) if choice.get("cache_op") == "traffic" else choice
 
 
 def smallest(choice: Choice, fails: Fails) -> Choice:

@@ -63,7 +63,7 @@ class PackedBaseline(BaselineFile):
 
 def size_budget(corpus: str) -> int:
     """In bytes, for one platform."""
-    return 2_000_000 if corpus == FIXED else 1_000_000
+    return 3_000_000 if corpus == FIXED else 1_000_000
 
 
 def file_name(text: str) -> str:

@@ -1,23 +1,21 @@
 """Brings a baseline or a result of format 1 to the present format. No other code knows the old one."""
 
-from typing import Any, get_args
-
-from pplreg.core.case import TwinKind
+from typing import Any
 
 Document = dict[str, Any]
 
 # The engine that was bundled then, and the hash of the same source's build that made the H100's baselines.
 _PINNED_COMMIT, _PINNED_ON_CUDA, _PINNED_GGML = "f5e6915", "1174779b55480f39", "1.0.0"
 _UNFINISHED_TWIN = ("this happened in the case's twin", "the same case with", "no noise floor can be")
+_TWINS = ("whole-chunk", "flash-attn", "plain", "alone", "repack", "fusion", "graphs", "threads")
 _RECORDABLE = ("identical", "equivalent", "regressed", "incomparable")
 
 
 def _outcomes_of_an_accepted_run() -> list[Document]:
     """Its twins had not failed, or been left out. Only a known fault of the host could excuse the CPU's."""
-    twins = [kind for kind in get_args(TwinKind) if kind != "cpu"]
     return [
         *({"check": check, "state": "sound"} for check in ("run", "rerun", "ops", "floor")),
-        *({"check": "twin", "subject": kind, "state": "not-measured"} for kind in twins),
+        *({"check": "twin", "subject": kind, "state": "not-measured"} for kind in _TWINS),
     ]
 
 

@@ -8,14 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pplreg.checks.lookup import StoredBaselines
-from pplreg.commands.coverage import quick, record, reference_map
+from pplreg.checks.trial import Extent
+from pplreg.commands.coverage import lost, quick, record, reference_map, sanitized
 from pplreg.commands.coverage.base import Base, base_of
 from pplreg.commands.coverage.probing import Prober
+from pplreg.core.backends import backend_named
 from pplreg.core.case import Case
 from pplreg.core.changes import Changes, Demand
 from pplreg.core.errors import PplregError
+from pplreg.engine import sanitizer
 from pplreg.engine.coverage import diff
 from pplreg.engine.coverage.tracing import TracePlan
+from pplreg.inputs.known_faults import may_fail
 from pplreg.inputs.suite import Suite, load_suite
 from pplreg.runner.runner import Runner
 from pplreg.store.files import cache_dir
@@ -86,11 +90,34 @@ def changed_kernels(runner: Runner, base: Base) -> Iterator[tuple[TracePlan, lis
         yield plan, edits
 
 
+def _to_sanitize(
+    runner: Runner, plan: TracePlan, prober: Prober, cases: Sequence[Case]
+) -> dict[str, Extent] | None:
+    """None where changed kernels ran, and the backend's sanitizer is not there to look at them."""
+    tested = runner.engines.tested
+    backend, own = backend_named(tested.backend), {case.id for case in cases}
+    instances = sanitized.on_the_device(plan.sought, backend.sources) if backend.sanitizer else []
+    traces = {name: trace for name, trace in prober.traces.items() if name in own}
+    chosen = sanitized.chosen(
+        instances, traces, [case.id for case in cases if may_fail(case, tested.platform)]
+    )
+    return chosen if not chosen or sanitizer.find(tested) else None
+
+
+def _no_longer_run(runner: Runner, edits: Sequence[diff.Edit], cases: Sequence[Case]) -> list[str]:
+    try:
+        return lost.no_longer_run(runner, cases) if edits and not runner.options.quick else []
+    except PplregError as error:
+        runner.note(f"it is not known whether the branch still runs all the reference's kernels: {error}")
+        return []
+
+
 @dataclass(frozen=True)
 class Coverage:
     cases: list[Case]  # to judge
     spared: Mapping[str, Collection[str]]
     first: set[str]  # the ids of those that run the change, or died while they were traced
+    sanitized: dict[str, Extent]
     changes: Callable[[Collection[str]], Changes]  # what changed and ran, leaving out the cases named
 
 
@@ -114,6 +141,8 @@ def measure(runner: Runner, suite: Suite, cases: Sequence[Case]) -> Coverage | N
         prober, (chosen, spared) = (
             _trace(runner, suite, plan, list(cases)) if traceable else (None, quick.Chosen(list(cases)))
         )
+    to_sanitize = _to_sanitize(runner, plan, prober, chosen) if prober else {}
+    gone = _no_longer_run(runner, edits, cases)
     own, judged = {case.id for case in cases}, {case.id for case in chosen}
     demand: Demand = "all" if options.require_coverage else "none" if options.allow_untested else "some"
     seconds = round(time.monotonic() - started, 1)
@@ -127,8 +156,10 @@ def measure(runner: Runner, suite: Suite, cases: Sequence[Case]) -> Coverage | N
             kernels=record.kernels(plan.sought, seen, obstacle, plan.tree),
             demand=demand,
             added_cases=[case.id for case in chosen if case.id not in own],
+            no_longer_run=gone,
+            sanitized=None if to_sanitize is None else list(to_sanitize),
             seconds=seconds,
         )
 
     first = {*(name for name, signs in prober.reached.items() if signs), *prober.died_in} if prober else set()
-    return Coverage(chosen, spared, first, changes)
+    return Coverage(chosen, spared, first, to_sanitize or {}, changes)

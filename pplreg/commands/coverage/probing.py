@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pplreg.checks.trial import Trial
-from pplreg.checks.twins import twin_of
+from pplreg.checks.twins import twins_of
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError
 from pplreg.core.runs import Reach, Role, Run, RunRequest, Tokens
@@ -59,10 +59,11 @@ class Prober:
 
     def _requests(self, prepared: PreparedCase, twins: bool) -> Iterator[RunRequest]:
         yield replace(prepared.request(), brief=not twins)
-        trial, case = Trial(prepared, self._executor, self._runner.models, 1), prepared.case
+        case, added = prepared.case, self._runner.engines.added_switches
+        trial = Trial(prepared, self._executor, self._runner.models, 1, added_switches=added)
         # Where an unchanged case skips its twins, an edit that only they run would go untested.
         if twins and case.recheck_unchanged and isinstance(trial.attempt, Run):
-            yield from (twin[1] for kind in case.parity if (twin := twin_of(trial, kind)))
+            yield from (request for _, request in twins_of(trial, case.parity) if not request.job.dirty)
 
     def reach(self, case: Case, twins: bool = False) -> set[str]:
         """Without its twins, a case also leaves out the later ones of many equal steps."""

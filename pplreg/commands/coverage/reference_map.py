@@ -1,7 +1,7 @@
 """Which functions and shapes each case runs on the base. It is traced once, and kept."""
 
 import gzip
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from pplreg.commands.coverage.probing import CaseTrace, Prober
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError
 from pplreg.engine import native
+from pplreg.engine.coverage.sought import Traced
 from pplreg.engine.coverage.tracing import TracePlan
 from pplreg.engine.machine import default_threads
 from pplreg.runner.runner import Runner
@@ -18,16 +19,16 @@ from pplreg.store.files import cache_dir, digest_of, key_of
 from pplreg.store.seals import made_and_sealed
 
 
-def of_base(runner: Runner, plan: TracePlan, cases: Sequence[Case]) -> dict[str, CaseTrace]:
-    """It only spares work: a case that it lacks is traced on the tested engine."""
-    if not (found := plan.traced_base()):
-        return {}
-    (code, traced), tested, form = found, runner.engines.tested, TypeAdapter(dict[str, CaseTrace])
+def kept(
+    runner: Runner, code: object, traced: Callable[[], Traced], cases: Sequence[Case], twins: bool
+) -> dict[str, CaseTrace]:
+    """`code` is a key to what is traced."""
+    tested, form = runner.engines.tested, TypeAdapter(dict[str, CaseTrace])
 
     def trace(target: Path) -> None:
         runner.progress.step("tracing which code each case runs on the base; the result is kept")
         with closing(Prober(runner, traced())) as prober:
-            prober.probe(cases, twins=True)
+            prober.probe(cases, twins)
         target.write_bytes(gzip.compress(form.dump_json(prober.traces), 1))
 
     key = key_of(
@@ -35,8 +36,13 @@ def of_base(runner: Runner, plan: TracePlan, cases: Sequence[Case]) -> dict[str,
         (default_threads(), digest_of(Path(native.__file__).with_name("bridge.c"))),
         [case.model_dump() for case in cases],
     )
+    path = made_and_sealed(cache_dir("coverage") / f"map-{key}.json.gz", trace)
+    return form.validate_json(gzip.decompress(path.read_bytes()))
+
+
+def of_base(runner: Runner, plan: TracePlan, cases: Sequence[Case]) -> dict[str, CaseTrace]:
+    """It only spares work: a case that it lacks is traced on the tested engine."""
     try:
-        path = made_and_sealed(cache_dir("coverage") / f"map-{key}.json.gz", trace)
+        return kept(runner, *found, cases, twins=True) if (found := plan.traced_base()) else {}
     except PplregError:  # the base does not compile with this build's options
         return {}
-    return form.validate_json(gzip.decompress(path.read_bytes()))

@@ -26,10 +26,10 @@ from pplreg.store.files import cache_dir
 
 _CASES_IN_A_SEARCH = 10_000  # the limits allow for this many chances of a false alarm
 # The audit cannot tell whether a graph is built rightly, so every draw gets the twins that can.
-_OTHER_GRAPHS: tuple[TwinKind, ...] = ("whole-chunk", "plain", "alone")
+_OTHER_GRAPHS: tuple[TwinKind, ...] = ("whole-chunk", "plain", "alone", "ubatches", "dirty")
 # These mostly run kernels that other draws have audited, so they take turns.
-_OTHER_KERNELS_OF_A_CPU: tuple[TwinKind, ...] = ("flash-attn", "repack", "threads", "fusion")
-_OTHER_KERNELS_OF_A_GPU: tuple[TwinKind, ...] = ("flash-attn", "cpu", "graphs", "fusion")
+_OTHER_KERNELS_OF_A_CPU: tuple[TwinKind, ...] = ("flash-attn", "repack", "threads", "fusion", "switches")
+_OTHER_KERNELS_OF_A_GPU: tuple[TwinKind, ...] = ("flash-attn", "cpu", "graphs", "fusion", "switches")
 
 
 def _with_second_opinion(trial: Trial, findings: Findings, prepare: Preparer) -> Findings:
@@ -85,6 +85,7 @@ class Bench:
                 if runner.engines.against:
                     theirs = replace(plain, prepared=prepare.even_if_refused(case, Role.AGAINST))
                     trial = replace(plain, find_baseline=lookup.on_against_engine, against=theirs)
+                    trial = replace(trial, added_switches=runner.engines.added_switches)
                 chosen = {name: check for name, check in CHECKS.items() if name in ("scoring", *checks)}
                 findings = examine(replace(trial, diagnose=confirming), chosen)
                 findings = _with_second_opinion(trial, findings, prepare)

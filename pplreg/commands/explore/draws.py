@@ -15,8 +15,9 @@ from pplreg.inputs.zoo.recipe import parameters_of, parse_address
 from pplreg.inputs.zoo.space import Choice
 
 _CANDIDATES = 12  # of which the one that brings most that is new, for its cost, is taken
-# These two are primes, so that such draws fall to every twin's turn and, mostly, to every shard.
+# These are primes, so that such draws fall to every twin's turn and, mostly, to every shard.
 _LARGE_EVERY = 19  # draws, on a GPU; their cost would never let them win otherwise
+_THIN_EVERY = 11
 _UNFAVOURED_EVERY = 5
 # The cache is padded to 256 cells, so a shorter context sees all of it at once. To a GPU they cost the same.
 _PAST_THE_PADDING = [size for size in space.AXES["ctx_size"] if size > 256]
@@ -24,17 +25,18 @@ _CHANCES = {
     "quantize": 0.95,
     "step": 0.75,
     "threads": 0.5,
-    "cache_op": 0.3,
+    "cache_op": 0.35,
+    "traffic_seed": 1,
     "sequences": 0.35,
     "layers": 0.7,
     "hidden": 0.8,
     "expert_hidden": 0.6,
 }
 _USUAL_CHANCE, _RARE_CHANCE = 0.25, 0.08
-_RARE = ("lora", "magnitude", "vocabulary", "scales", "repack", *space.OFFLOAD)
+_RARE = ("lora", "magnitude", "vocabulary", "scales", "repack", "cache_size", "usual_mix", *space.OFFLOAD)
 _COMMON_TYPES = ("F16", "Q8_0", "Q4_0", "Q4_K_M")  # they have the most kernels of their own
 _OF_THE_HOST = ("threads", "repack")  # they change nothing where all is offloaded
-_DRAWN_LAST = ("cache_op", "cache_sequence", *_OF_THE_HOST)  # they depend on the others
+_DRAWN_LAST = ("cache_op", "cache_sequence", "traffic_seed", *_OF_THE_HOST)  # they depend on the others
 _CACHE_BLOCK = 32
 _MOST_WEIGHTS = 200_000_000  # a larger model would hold a job for minutes, and fill the disk
 
@@ -53,7 +55,7 @@ def case_of(choice: Choice, name: str = "drawn") -> Case | None:
         any(sizes[name] % block for name in rows if name in parameters_of(choice["model"])),
         case.settings.quantized_cache and sizes["head_size"] % _CACHE_BLOCK,
         space.heads_fill_the_width(choice["model"]) and sizes["heads"] * sizes["head_size"] != sizes["width"],
-        "cache_sequence" in choice and "cache_op" not in choice,
+        "cache_sequence" in choice and choice.get("cache_op", "traffic") == "traffic",
         recipe.weights > _MOST_WEIGHTS,
     )
     return None if any(faults) else case
@@ -62,6 +64,8 @@ def case_of(choice: Choice, name: str = "drawn") -> Case | None:
 def _value(axis: str, chance: random.Random) -> Any:
     if axis == "quantize" and chance.random() < 0.3:
         return chance.choice(_COMMON_TYPES)
+    if axis == "cache_op" and chance.random() < 0.5:
+        return "traffic"
     return "ramp" if axis == "step" and chance.random() < 0.5 else chance.choice(space.AXES[axis])
 
 
@@ -80,7 +84,9 @@ def _random_choice(chance: random.Random, on_gpu: bool, kept: Choice) -> Choice:
     choice = kept
     axes = [axis for axis in space.axes_of(choice["model"], on_gpu) if axis not in kept]
     chance.shuffle(axes)
-    for axis in sorted(axes, key=lambda axis: axis in _DRAWN_LAST):
+    for axis in sorted(axes, key=lambda axis: _DRAWN_LAST.index(axis) if axis in _DRAWN_LAST else -1):
+        if axis == "traffic_seed" and choice.get("cache_op") != "traffic":
+            continue
         if on_gpu and axis in _OF_THE_HOST and not choice.keys() & space.OFFLOAD:
             continue
         wanted = chance.random() < _CHANCES.get(axis, _RARE_CHANCE if axis in _RARE else _USUAL_CHANCE)
@@ -89,10 +95,10 @@ def _random_choice(chance: random.Random, on_gpu: bool, kept: Choice) -> Choice:
     return choice
 
 
-def _enlarged(choice: Choice, chance: random.Random) -> Choice:
+def _enlarged(choice: Choice, sizes: Sequence[Choice], chance: random.Random) -> Choice:
     """The type is a plain one, since the others take up to minutes to quantize at that size."""
     choice = {"quantize": chance.choice(space.PLAIN_TYPES), **choice}
-    for axis, value in chance.choice(space.LARGE).items():
+    for axis, value in chance.choice(sizes).items():
         if axis in space.axes_of(choice["model"], True):
             choice = _with(choice, axis, value, chance)
     return choice
@@ -122,7 +128,9 @@ def draws(seed: int, on_gpu: bool, favoured: Sequence[Choice] = ()) -> Iterator[
         kept: Choice = chance.choice(favoured) if favoured and number % _UNFAVOURED_EVERY else {}
         kept = {"model": next(models), **kept}
         if on_gpu and not number % _LARGE_EVERY:
-            kept = _enlarged(kept, chance)
+            kept = _enlarged(kept, space.LARGE, chance)
+        elif not number % _THIN_EVERY:
+            kept = _enlarged(kept, space.THIN, chance)
         elif on_gpu and chance.random() < 0.5:
             kept = {"ctx_size": chance.choice(_PAST_THE_PADDING), **kept}
         choice = max((_random_choice(chance, on_gpu, kept) for _ in range(_CANDIDATES)), key=novelty.merit)

@@ -64,7 +64,8 @@ def _cost(choice: Choice) -> float:
     recipe, keys = space.recipe(choice), space.keys_of(choice)
     weights, tensors = recipe.weights, sum(map(len, recipe.layers))
     searched = keys.get("quantize", "").startswith(("IQ1", "IQ2", "IQ3"))  # their quantizers search a grid
-    steps = (keys["ctx_size"] - keys["score_from"]) / keys.get("step", keys["ctx_size"])
+    step = keys.get("step", 1 if keys.get("cache_op") == "traffic" else keys["ctx_size"])
+    steps = (keys["ctx_size"] - keys["score_from"]) / step
     calls = steps + keys["batch_size"] / keys.get("ubatch_size", 512)
     waiting = tensors * (1 + calls) * max(1, keys["threads"] / 4) / 600
     return float(1 + weights / 2e6 * (1 + 3 * searched + keys["batch_size"] / 100) + waiting)
@@ -77,7 +78,9 @@ class Novelty:
     @staticmethod
     def _groups(choice: Choice) -> list[list[object]]:
         """Its values; their pairs; and the pairs of a value and a part of the model."""
-        values = sorted((axis, value) for axis, value in choice.items() if axis != "model")
+        values = sorted(
+            (axis, value) for axis, value in choice.items() if axis not in ("model", "traffic_seed")
+        )
         kinds = [(axis, _kind(axis, value)) for axis, value in values]
         return [
             list(values),

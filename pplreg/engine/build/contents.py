@@ -16,6 +16,11 @@ _TURNS_OFF = re.compile(r"DISABLE|SERIALIZE_SUBMISSIONS")
 _NO_SWITCH = re.compile(
     r"DEBUG|LOG|STATS|TRACE|CHECK|OUTPUT|PATH|DEVICE|FORCE|ENABLE|ALLOW|PREFER|_USE_|SIZE|_MAX|_MIN|TYPE|_US$|_OPT$"
 )
+# These print, take a name or a size, or compute something else by design. Any other may choose a path.
+_NO_PATH = re.compile(
+    r"DEBUG|LOG|STATS|TRACE|CHECK|OUTPUT|CAPTURE|RANDOM|PATH$|DEVICES?$|SIZE|BYTES|THRESHOLD|_MAX|_MIN|TYPE|PREC"
+    r"|_U?S$|REDUCE$"
+)
 _LIKELIEST_SWITCHES = re.compile("FUSION|GRAPH|CONCURR|ASYNC|PDL")
 
 
@@ -55,6 +60,17 @@ class Contents:
     def may_read(self, variable: str) -> bool:
         """ggml composes some of its names at run time, so they all count."""
         return variable.startswith("GGML_") or self.holds(variable)
+
+    def paths(self, backend: str) -> list[str]:
+        """The variables that may lead this backend down another path when they are set to 1."""
+        others = tuple({each.variables for each in BACKENDS.values()} - {backend_named(backend).variables})
+        own = (name for name in self._names if name.startswith(("GGML_", "LLAMA_")))
+        return sorted(name for name in own if not name.startswith(others) and not _NO_PATH.search(name))
+
+    def optional_paths(self, backend: str) -> list[str]:
+        """Those of the backend itself that do not turn something off."""
+        own = backend_named(backend).variables
+        return [name for name in self.paths(backend) if name.startswith(own) and not _TURNS_OFF.search(name)]
 
     def switches(self, backend: str) -> list[tuple[str, str]]:
         """The engine's own variables that turn an optimization of this backend off, each with that value."""

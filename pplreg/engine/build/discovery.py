@@ -1,7 +1,10 @@
 """Finds an engine's libraries and headers in a checkout, a build folder or an install prefix."""
 
 import importlib.util
+import os
 import re
+import shutil
+import site
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -217,3 +220,14 @@ def bundled(headers: Path | None = None) -> Build:
         commit=_installed_version([package.parent]).get("BUILD_COMMIT"),
         version=f"llama-cpp-python {version[1] if version else 'of unknown version'}",
     )
+
+
+def cuda_homes(build: Build) -> list[Path]:
+    """Where parts of CUDA may be: beside nvcc, or in NVIDIA's Python packages."""
+    built_with = (
+        cmake_cache(build.cmake.folder).get("CMAKE_CUDA_COMPILER", ("", ""))[1] if build.cmake else ""
+    )
+    homes = [Path(nvcc).resolve().parents[1] for nvcc in (built_with, shutil.which("nvcc")) if nvcc]
+    homes += [Path(home) for home in (os.environ.get("CUDA_HOME"), "/usr/local/cuda") if home]
+    packages = (path for folder in site.getsitepackages() for path in sorted(Path(folder).glob("nvidia/cu*")))
+    return [*homes, *(home / "extras/CUPTI" for home in homes), *packages]

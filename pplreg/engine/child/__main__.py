@@ -43,6 +43,8 @@ class Server:
     def serve(self) -> None:
         while True:
             method, arguments, options = self._channel.recv()
+            if method == "exit":
+                return
             self._quantizing = method == "quantize"
             try:
                 if self._session is None:

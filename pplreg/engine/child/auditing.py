@@ -8,7 +8,6 @@ from dataclasses import replace
 from pplreg.core.audit import Audit, Reading, Sample
 from pplreg.core.models import StoredTensor
 from pplreg.core.nodes import Node
-from pplreg.core.script import script
 from pplreg.core.settings import SMALL_BATCH
 from pplreg.core.trace import Array
 from pplreg.engine.child.context import Context
@@ -151,7 +150,7 @@ class Auditor:
         self, context: Context, weights: Mapping[str, StoredTensor], beat: Callable[[], None], tokens: Array
     ) -> None:
         self.context, self.library, self.weights, self.beat = context, context.model.library, weights, beat
-        self._tokens, self._steps = tokens, script(context.settings, len(tokens))
+        self._tokens, self._steps = tokens, context.script(len(tokens))
         self.effort = 1
 
     def _decode(self, hook: Hook, last_call: int) -> None:

@@ -1,12 +1,16 @@
 """A context: the cache and the settings that a loaded model runs with."""
 
 import ctypes as c
+import os
+import tempfile
+from collections.abc import Sequence
 
 import numpy as np
 
 from pplreg.core.errors import OutOfMemory, Unsupported
-from pplreg.core.script import Edit
+from pplreg.core.script import script
 from pplreg.core.settings import DRAFT, Settings
+from pplreg.core.steps import CacheCan, Edit, Step
 from pplreg.core.trace import Array
 from pplreg.engine.child import log
 from pplreg.engine.child.library import ON_NODE, ContextOptions
@@ -30,13 +34,15 @@ class Context:
         hook: Hook | None = None,
         census: bool = False,
         timed: bool = False,
+        dirty: bool = False,
     ) -> None:
         if not settings.op_offload and model.gpus:
             model.library.require("op_offload", "op_offload = false")
         for name in ("kv_unified", "swa_full"):
             if getattr(settings, name):
                 model.library.require(name, name)
-        self._adapter, self._timed = adapter, timed
+        self._adapter, self._timed, self._dirty = adapter, timed, dirty
+        self._saved: dict[int, bytes] = {}  # by the sequence that it is of
         self.model, self.settings, self.hook = model, settings, hook
         self._api = model.library.api
         self._hook_error: BaseException | None = None
@@ -67,12 +73,11 @@ class Context:
 
     def _options(self) -> ContextOptions:
         settings = self.settings
-        sequences = settings.sequences + settings.spare_sequences
         return ContextOptions(
-            n_ctx=settings.ctx_size * sequences,
+            n_ctx=settings.cells,
             n_batch=settings.call_size,
             n_ubatch=min(settings.ubatch_size, settings.call_size),
-            sequences=sequences,
+            sequences=settings.sequences + settings.spare_sequences,
             threads=settings.threads,
             flash_attn={"on": 1, "off": 0, "auto": -1}[settings.flash_attn],
             type_k=self._api.pr_tensor_type(settings.cache_type_k.encode()),
@@ -83,7 +88,8 @@ class Context:
             heartbeat=not self.model.gpus and not self._timed,
             kv_unified=settings.kv_unified,
             swa_full=settings.swa_full,
-            rollback=DRAFT if settings.cache_op == "rewind" else 0,
+            dirty=self._dirty,
+            rollback=DRAFT if settings.cache_op == "rewind" or "draft" in settings.event_kinds else 0,
             yarn_orig_ctx=settings.yarn_orig_ctx or 0,
             rope_freq_base=settings.rope_freq_base or 0,
             rope_freq_scale=1 / settings.rope_scale if settings.rope_scale else 0,
@@ -121,10 +127,42 @@ class Context:
     def clear(self) -> None:
         self._api.pr_clear(self.handle)
 
+    def script(self, chunks: int) -> Sequence[Step]:
+        if self.settings.cache_op != "traffic":
+            return script(self.settings, chunks)
+        can = CacheCan(self._api.pr_cache_can(self.handle))
+        return script(self.settings, chunks, can)
+
+    def _through_file(self, edit: Edit) -> bool:
+        with tempfile.NamedTemporaryFile(buffering=0) as file:
+            if edit.action == "load":
+                file.write(self._saved[edit.argument])
+            done = self._api.pr_state_file(
+                self.handle, edit.sequence, os.fsencode(file.name), edit.action == "save"
+            )
+            if edit.action == "save":
+                self._saved[edit.sequence] = file.read()
+        return bool(done)
+
+    def _through_memory(self, edit: Edit) -> bool:
+        place = (self.handle, edit.sequence, edit.form.encode())
+        if edit.action == "load":
+            state = self._saved[edit.argument]
+            return bool(self._api.pr_load_state(*place, state, len(state)))
+        buffer = c.create_string_buffer(self._api.pr_save_state(*place, None, 0))
+        self._saved[edit.sequence] = buffer[: self._api.pr_save_state(*place, buffer, len(buffer))]  # type: ignore[assignment]
+        return bool(self._saved[edit.sequence])
+
     def edit(self, edit: Edit) -> None:
         start = log.mark()
-        done = self._api.pr_edit(self.handle, edit.action.encode(), edit.sequence, edit.argument)
+        if edit.action in ("save", "load"):
+            done = self._through_file(edit) if edit.form == "file" else self._through_memory(edit)
+        else:
+            span = (edit.start, edit.stop)
+            done = self._api.pr_edit(self.handle, edit.action.encode(), edit.sequence, edit.argument, *span)
         self._refuse_failed_work(start)
+        if not done and edit.action == "confirm":
+            raise ComputeFailure("its cache reports other positions of a sequence than it was left with")
         if not done:
             raise Unsupported(
                 "setting",

@@ -45,7 +45,7 @@ class Override(c.Structure):
 class ContextOptions(c.Structure):
     _fields_ = (
         *_fields(INT, "n_ctx n_batch n_ubatch sequences threads flash_attn type_k type_v"),
-        *_fields(INT, "kv_offload op_offload heartbeat kv_unified swa_full rollback yarn_orig_ctx"),
+        *_fields(INT, "kv_offload op_offload heartbeat kv_unified swa_full dirty rollback yarn_orig_ctx"),
         *_fields(c.c_float, "rope_freq_base rope_freq_scale"),
         ("rope_scaling", TEXT),
         ("adapter", POINTER),
@@ -105,7 +105,11 @@ _BRIDGE: dict[str, tuple[Any, ...]] = {
     "pr_close_context": (None, POINTER),
     "pr_clear": (None, POINTER),
     "pr_decode": (INT, POINTER, POINTER, INT, INT),
-    "pr_edit": (c.c_bool, POINTER, TEXT, INT, INT),
+    "pr_cache_can": (INT, POINTER),
+    "pr_edit": (c.c_bool, POINTER, TEXT, INT, INT, INT, INT),
+    "pr_save_state": (c.c_size_t, POINTER, INT, TEXT, POINTER, c.c_size_t),
+    "pr_load_state": (c.c_size_t, POINTER, INT, TEXT, POINTER, c.c_size_t),
+    "pr_state_file": (c.c_bool, POINTER, INT, TEXT, c.c_bool),
     "pr_logits": (POINTER, POINTER),
     "pr_op": (TEXT, POINTER),
     "pr_describe": (None, POINTER, POINTER),

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from pplreg.core.script import Call, Edit, brief_script, script
+from pplreg.core.script import in_brief
+from pplreg.core.steps import Call, Edit, Step
 from pplreg.core.trace import LIKELY_TOKENS, TOP_TOKENS, Array, Trace
 from pplreg.engine.child.context import Context
 from pplreg.engine.child.library import Figures
@@ -82,9 +83,7 @@ def _filled(call: Call, first: int, size: int) -> _Filled:
     return _Filled(table[:, :4].astype(np.int32), table[:, 4].copy(), table[table[:, 3] == 1, 5])
 
 
-def decode_only(
-    context: Context, tokens: Array, steps: Sequence[Call | Edit], on_call: Callable[[], None]
-) -> None:
+def decode_only(context: Context, tokens: Array, steps: Sequence[Step], on_call: Callable[[], None]) -> None:
     """Some first steps of a batch, for what a hook sees of them."""
     vocabulary, tokens = context.model.vocabulary, tokens.copy()
     if vocabulary.adds_bos:
@@ -112,7 +111,7 @@ class Scorer:
     ) -> None:
         self._contexts, self._likely, self._tap = contexts, likely, tap
         self._settings, self._model = contexts[0].settings, contexts[0].model
-        self._threads, self._script = threads, brief_script if brief else script
+        self._threads, self._brief = threads, brief
         self._pool = ThreadPoolExecutor(self._threads)
         self.decode_seconds = 0.0
 
@@ -150,7 +149,8 @@ class Scorer:
         if vocabulary.adds_bos:
             tokens[:, 0] = vocabulary.bos
         context.clear()
-        steps, slots = self._script(self._settings, len(tokens)), np.empty(0, np.int64)
+        steps, slots = context.script(len(tokens)), np.empty(0, np.int64)
+        steps = in_brief(steps, first) if self._brief else steps
         for number, step in enumerate(steps):
             if isinstance(step, Edit):
                 context.edit(step)

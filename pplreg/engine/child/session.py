@@ -140,7 +140,7 @@ class Session:
         if overlap:  # the engine's threads only look up embeddings, and would spin on the reducer's cores
             settings = replace(settings, threads=min(self._host_threads, _FEEDING_THREADS))
             self._host_threads = max(1, self._host_threads - 2 * _FEEDING_THREADS)
-        self._contexts.append(Context(model, settings, adapter, hook, census, timed))
+        self._contexts.append(Context(model, settings, adapter, hook, census, timed, job.dirty))
         # Where ubatches interleave sequences, the engine sorts each batch's logits on a single thread.
         sorts = settings.sequences > 1 and settings.ubatch_size < settings.call_size
         with suppress(PplregError):  # without the memory for them, scoring is only slower

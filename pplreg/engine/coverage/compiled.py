@@ -80,11 +80,21 @@ def _shaders(library: Path) -> dict[str, bytes]:
     }
 
 
-def changed_shaders(old: Path, new: Path, tracer: Path) -> list[Sought]:
-    sign, before = ctypes.CDLL(str(tracer)).pr_shader_sign, _shaders(old)
+def _sign(tracer: Path, code: bytes) -> str:
+    sign = ctypes.CDLL(str(tracer)).pr_shader_sign
     sign.restype, sign.argtypes = ctypes.c_char_p, (ctypes.c_char_p, ctypes.c_size_t)
+    return str(sign(code, len(code)).decode())
+
+
+def shader_names(library: Path, tracer: Path) -> dict[str, str]:
+    """By their signs. Of shaders with the same code, the first name serves."""
+    return {_sign(tracer, code): name for name, code in sorted(_shaders(library).items(), reverse=True)}
+
+
+def changed_shaders(old: Path, new: Path, tracer: Path) -> list[Sought]:
+    before = _shaders(old)
     return [
-        Sought(name, instances=[{sign(code, len(code)).decode()}])
+        Sought(name, instances=[{_sign(tracer, code)}])
         for name, code in sorted(_shaders(new).items())
         if code != before.get(name)
     ]

@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import site
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ from pplreg.core.backends import GPU_BACKENDS, backend_named
 from pplreg.core.errors import PplregError
 from pplreg.engine import native
 from pplreg.engine.build import trees
-from pplreg.engine.build.discovery import Build, cmake_cache, library_name
+from pplreg.engine.build.discovery import Build, cuda_homes, library_name
 from pplreg.engine.coverage import callers, compiled, scripts
 from pplreg.engine.coverage.diff import Edit
 from pplreg.engine.coverage.host import MOST_UNITS, NO_ASSEMBLY, HostCode
@@ -29,17 +28,6 @@ _SHARED_WITH_DEVICES = ("ggml/src/ggml-common.h", "ggml/src/ggml-metal/ggml-meta
 
 def _library(build: Build, name: str) -> Path | None:
     return next((path for path in build.all_libraries() if library_name(path) == name), None)
-
-
-def _toolkits(build: Build) -> list[Path]:
-    """Where parts of CUDA may be: beside nvcc, or in NVIDIA's Python packages."""
-    built_with = (
-        cmake_cache(build.cmake.folder).get("CMAKE_CUDA_COMPILER", ("", ""))[1] if build.cmake else ""
-    )
-    homes = [Path(nvcc).resolve().parents[1] for nvcc in (built_with, shutil.which("nvcc")) if nvcc]
-    homes += [Path(home) for home in (os.environ.get("CUDA_HOME"), "/usr/local/cuda") if home]
-    packages = (path for folder in site.getsitepackages() for path in sorted(Path(folder).glob("nvidia/cu*")))
-    return [*homes, *(home / "extras/CUPTI" for home in homes), *packages]
 
 
 class TracePlan:
@@ -90,7 +78,7 @@ class TracePlan:
         return (old, new) if old and new else None
 
     def _cuda(self, edits: Sequence[Edit]) -> list[Sought]:
-        homes = _toolkits(self._tested.build)
+        homes = cuda_homes(self._tested.build)
         cuobjdump = shutil.which("cuobjdump", path=os.pathsep.join(str(home / "bin") for home in homes))
         if cuobjdump and (pair := self._pair("ggml-cuda")):
             sought = compiled.changed_cuda_kernels(*pair, Path(cuobjdump), self.tree)

@@ -109,7 +109,7 @@ def _blocks(names: str) -> list[Table]:
 def _in_use(row: Table, defaults: Table) -> list[str]:
     blocks = _blocks(" ".join(("ends", row.get("ends", ""), *row["layers"].values())))
     values = [*_merged([*blocks, row], "keys").values(), *(str(b.get("tensors")) for b in (*blocks, row))]
-    words = {"seed", "adds_bos", "layers", *re.findall(r"\w+", " ".join(values))}
+    words = {"seed", "adds_bos", "layers", "usual_mix", *re.findall(r"\w+", " ".join(values))}
     words |= {"steady"} if "router" in words else set()
     for name, default in reversed(defaults.items()):
         if name in words and isinstance(default, str):

@@ -25,13 +25,14 @@ _MIXES = (
 )  # of types that others have
 _COPIES = ("tiny", "head128", "vocab150k")
 _OPTIONAL_TENSORS = ("biases", "scales", "fused_qkv")  # few other architectures load them
+_MERGING_EXPERTS = ("deepseek2", "deepseek32", "gemma4", "qwen35moe", "qwen4exp")
 _ROUTING = ("gating", "selection_bias", "normalized")  # most architectures fix them
 # They square their activations, so outliers would reach millions, which overflow any block's scale.
 _SQUARING = ("apertus", "nemotron_h", "nemotron_h_moe")
 # Its router reads the stream before the norm, so outliers would saturate the experts' scores into ties.
 _UNNORMED_ROUTER = "smallthinker"
 _BLOCKS = {"F": 1, "BF": 1, "NVFP4": 64, "Q2_0": 64, "Q1_0": 128, "IQ4_NL": 32, "IQ": 256, "TQ": 256}
-_SCORED = 24  # tokens; a ramp to 9 needs 45
+_SCORED = 24  # tokens; a ramp to 9 needs 45, and traffic as many
 PLAIN_TYPES = ("F32", "F16", "Q8_0", "Q4_0")
 
 # Each axis lists its values, the plainest first.
@@ -50,12 +51,14 @@ PARAMETERS: Mapping[str, tuple[Any, ...]] = {
     "scales": (False, True),
     "fused_qkv": (False, True),
     "magnitude": (300,),
+    "usual_mix": (True,),
     "experts": (4, 8, 9, 16, 32, 48, 64, 128, 256),
     "used": (1, 2, 3, 4, 6, 8, 10),
     "expert_hidden": (32, 45, 64, 96, 256, 512),
     "gating": ("softmax", "sigmoid", "sqrt-softplus"),
     "selection_bias": (False, True),
     "normalized": (False, True),
+    "fused_experts": (False, True),
     "state": (16, 32, 64, 96, 128, 256),
     "state_heads": (2, 4, 6, 8, 12, 16),
     "state_head_size": (32, 50, 64, 80),
@@ -70,8 +73,10 @@ SETTINGS: Mapping[str, tuple[Any, ...]] = {
     "threads": (2, 3, 7, 16, 30),
     "flash_attn": ("off",),
     "cache_type_k": tuple(dict.fromkeys(("f32", "q8_0", *(name for name in CACHE_TYPES if name != "f16")))),
-    "cache_op": ("shift", "rewind", "copy", "restore", "mixed"),
+    "cache_op": ("shift", "rewind", "copy", "restore", "mixed", "traffic"),
     "cache_sequence": (1,),
+    "traffic_seed": tuple(range(1, 1000)),
+    "cache_size": (1000, 20_000),
     "kv_unified": (True,),
     "swa_full": (True,),
     "rope_scaling": ("linear", "yarn"),
@@ -91,6 +96,22 @@ LARGE: tuple[Mapping[str, int], ...] = (
     {"layers": 1, "width": 2048, "hidden": 8192},
     {"ctx_size": 1100},
     {"ctx_size": 2100},
+)
+# One size of today's models, where the others are so small that a CPU has time for it too.
+THIN: tuple[Mapping[str, int], ...] = (
+    *(
+        {"layers": 1, "heads": 2, "hidden": 64, "vocabulary": 260, "width": size}
+        for size in (5120, 8192, 16384)
+    ),
+    *({"layers": 1, "width": 64, "hidden": size} for size in (14336, 18944, 28672, 53248)),
+    *({"layers": 1, "width": 64, "heads": size} for size in (40, 64, 96, 128)),
+    *({"layers": 1, "width": 64, "experts": size} for size in (160, 384, 512)),
+    *({"layers": 1, "width": 64, "vocabulary": size} for size in (128_256, 201_088, 262_144)),
+    *(
+        {"width": 64, "heads": 1, "hidden": 64, "ctx_size": size, "ubatch_size": size}
+        for size in (2100, 4200)
+    ),
+    {"width": 64, "heads": 1, "hidden": 64, "ctx_size": 8300},
 )
 
 
@@ -112,6 +133,7 @@ def axes_of(model: str, on_gpu: bool) -> list[str]:
     fixed["head_size"] = recipe_of(model).architecture.startswith("deepseek4")  # a constant of the design
     fixed["magnitude"] = recipe_of(model).architecture in (*_SQUARING, _UNNORMED_ROUTER)
     fixed |= dict.fromkeys(_ROUTING, recipe_of(model).architecture != "deepseek2")
+    fixed["fused_experts"] = recipe_of(model).architecture not in _MERGING_EXPERTS
     fixed |= dict.fromkeys(_OPTIONAL_TENSORS, recipe_of(model).architecture != "llama")
     settings = [*SETTINGS, *(OFFLOAD if on_gpu else ())]
     return [
@@ -146,6 +168,10 @@ def keys_of(choice: Choice) -> Keys:
     size, count = keys.pop("ctx_size", 64), keys.pop("sequences", 1)
     if keys.get("step") == "ramp":
         keys |= {"step": 9, "ramp": True}
+    if is_traffic := keys.get("cache_op") == "traffic":
+        keys |= {"traffic_events": choice["traffic_events"]} if "traffic_events" in choice else {}
+    else:
+        keys.pop("traffic_seed", None)
     if "cache_type_k" in keys and "flash_attn" not in keys:
         keys["cache_type_v"] = keys["cache_type_k"]
     if "rope_scaling" in keys:
@@ -155,7 +181,7 @@ def keys_of(choice: Choice) -> Keys:
         "corpus": FIXED,
         "ctx_size": size,
         "batch_size": size * count,
-        "score_from": max(size // 4, size - _SCORED * (2 if "ramp" in keys else 1)),
+        "score_from": max(size // 4, size - _SCORED * (2 if "ramp" in keys or is_traffic else 1)),
         "chunks": count,
         "threads": 1,
         "flash_attn": "on",

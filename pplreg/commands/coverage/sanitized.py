@@ -1,0 +1,34 @@
+"""Chooses the cheapest cases that take each instance of a changed kernel past the sanitizers."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from pplreg.checks.trial import Extent
+from pplreg.commands.coverage.probing import CaseTrace
+from pplreg.engine.coverage.sought import Sought
+
+
+def on_the_device(sought: Sequence[Sought], sources: str) -> list[set[str]]:
+    """The signs of each instance of the backend's kernels, and of the code that launches them."""
+    own = (each for each in sought if not each.file or f"/ggml-{sources}/" in each.file)
+    return [instance for each in own for instance in each.instances]
+
+
+def chosen(
+    instances: Sequence[set[str]], traces: Mapping[str, CaseTrace], shunned: Collection[str]
+) -> dict[str, Extent]:
+    """A `shunned` case may end early in a known failure, so it is the last resort."""
+    offers: dict[tuple[str, Extent], tuple[set[int], int]] = {}
+    for name, trace in traces.items():
+        ways: dict[Extent, int] = {"alone": 1, "with-twins": len(trace.runs)}
+        for extent, runs in ways.items():
+            signs = set[str]().union(*(run.signs for run in trace.runs[:runs]))
+            offers[name, extent] = (
+                {at for at, each in enumerate(instances) if each & signs},
+                trace.work * runs,
+            )
+    cases: dict[str, Extent] = {}
+    while offers := {key: offer for key, offer in offers.items() if offer[0]}:
+        best = max(offers, key=lambda key: (key[0] not in shunned, len(offers[key][0]) / offers[key][1]))
+        cases[best[0]], covered = best[1], offers[best][0]
+        offers = {key: (reached - covered, work) for key, (reached, work) in offers.items()}
+    return cases
