@@ -186,7 +186,7 @@ def test_a_known_fault_is_found_and_does_not_fail_the_search(cli, drawing):
 
 
 def test_a_failing_traffic_shrinks_to_one_event(cli, faulty, drawing):
-    drawing({"model": "llama", "width": 64, "cache_op": "traffic", "traffic_seed": 5, "sequences": 2})
+    drawing({"model": "llama", "width": 64, "cache_op": "traffic", "traffic_seed": 2, "sequences": 2})
     done = cli("explore", "--engine", faulty, "--duration", 1, "--jobs", 1, "--fail-fast", fault="short-file")
     (found,) = done.json["exploration"]["discoveries"]
     assert done.code == 1 and re.search(r"cache_op=traffic .*traffic_events=restore@\d+'?$", found["trigger"])

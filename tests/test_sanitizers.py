@@ -4,7 +4,7 @@ import os
 import sys
 
 import pytest
-from checkouts import commit_all, write
+from checkouts import commit_all, edit, write
 
 from pplreg.commands.coverage import sanitized
 from pplreg.commands.coverage.probing import CaseTrace
@@ -103,7 +103,7 @@ def test_a_changed_kernel_is_sanitized_unasked_or_the_verdict_says_that_it_was_n
     def kernel(more):
         write("ggml/src/ggml-cpu/rows.c", KERNEL.format(name="ggml_compute_forward_get_rows", more=more))
 
-    write("ggml/src/rows.c", '#include "ggml-cpu/rows.c"\n')
+    edit("ggml/src/*.c", "ggml/src/*.c ggml/src/ggml-cpu/*.c", "CMakeLists.txt")
     kernel("")
     commit_all()
     kernel("\n    dlerror();")

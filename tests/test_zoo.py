@@ -226,7 +226,7 @@ def test_a_generated_model_can_have_the_usual_mix_of_types(runner):
         set(runner.models.get(f"generated://llama?usual_mix={mix}", "Q4_K_M").facts.tensor_types)
         for mix in ("false", "true")
     ]
-    assert kinds == [{"f32", "q4_K"}, {"f32", "q4_K", "q6_K"}]
+    assert kinds == [{"f32", "q4_k"}, {"f32", "q4_k", "q6_k"}]
 
 
 def test_the_fixed_text_fills_any_context(runner):

@@ -156,13 +156,8 @@ FAMILIES = (
         {
             "model": {
                 "sliding": {"model": "gemma3", "?window": 1024, "?heads": 1, "?head_size": 64},
-                "sparse": {
-                    "model": "deepseek3.2",
-                    "?heads": 1,
-                    "?indexer_heads": 2,
-                    "?groups": 1,
-                    **_FEW_EXPERTS,
-                },
+                "sparse": {"model": "deepseek3.2", "?heads": 2, "?groups": 1, "requires": "gpu"}
+                | _FEW_EXPERTS,
                 "hybrid": {"model": "qwen3.5", "?heads": 1, "?head_size": 64, "?state": 32},
             }
         },
