@@ -130,7 +130,7 @@ runs:
         engine=$(cat "$own/noxfile.py" "$own/pyproject.toml" | digest)
         models=$({
           echo "$engine $SUITE $ARGUMENTS"
-          cat "$own"/data/*.toml "$own"/pplreg/inputs/*.py
+          cat "$own"/data/*.toml "$own"/pplreg/inputs/*.py "$own"/pplreg/inputs/zoo/*.{py,toml}
           if [[ -f $SUITE ]]; then cat -- "$SUITE"; fi
         } | digest)
         {

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import os
 import platform
+import re
 import runpy
 import shlex
 import shutil
@@ -47,11 +48,20 @@ def wanted_backend(arguments: list[str]) -> str:
     return "cuda" if shutil.which("nvcc") and shutil.which("nvidia-smi") else "cpu"
 
 
+def cuda_architectures() -> list[str]:
+    """Without GGML_NATIVE, llama.cpp would compile for eight or more. Naming them also keys the wheel."""
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True).stdout if shutil.which(query[0]) else ""
+    found = sorted({f"{major}{minor}-real" for major, minor in re.findall(r"(?m)^(\d+)\.(\d)$", answer)})
+    return [f"-DCMAKE_CUDA_ARCHITECTURES={';'.join(found)}"] if found else []
+
+
 def cmake_arguments(backend: str) -> list[str]:
     cpu = Path("/proc/cpuinfo")
     # Plain AVX2 makes nearly every x86 machine one platform, with one set of baselines and one wheel.
     portable = ["-DGGML_NATIVE=OFF"] if cpu.exists() and " avx2" in cpu.read_text() else []
     gpu = [GPU_BACKENDS[backend].cmake_option] if backend in GPU_BACKENDS else []
+    gpu += cuda_architectures() if backend == "cuda" else []
     return ["-DLLAVA_BUILD=OFF", *portable, *gpu, *shlex.split(os.environ.get("CMAKE_ARGS", ""))]
 
 

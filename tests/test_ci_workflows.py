@@ -43,11 +43,12 @@ MEASURING = {name: step for name, job in JOBS.items() for step in job["steps"] i
 
 
 def expand(text, context):
-    """Only `a || b || 'c'`, which is all that reaches a shell here."""
+    """Only `a && 'b' || c`, which is all that reaches a shell here."""
 
     def value(found):
-        terms = (term.strip() for term in found[1].split("||"))
-        return next(filter(None, (t[1:-1] if t[0] == "'" else context.get(t) for t in terms)), "")
+        options = ([term.strip() for term in option.split("&&")] for option in found[1].split("||"))
+        values = ([t[1:-1] if t[0] == "'" else context.get(t) for t in terms] for terms in options)
+        return next((each[-1] for each in values if all(each)), "")
 
     return re.sub(r"\$\{\{(.*?)\}\}", value, text)
 
@@ -219,6 +220,17 @@ def test_both_corpora_are_recorded_and_accepted(runner):
     (runner.workspace / "baselines").mkdir()
     assert runner.run(step_named(JOBS["refresh/accept"]["steps"], "Accept the results"), {}) == 0
     assert [[path.name for path in call.results] for call in runner.calls()] == [[name] for name in recorded]
+
+
+@pytest.mark.parametrize("asked", ["", "true"])
+def test_failures_are_recorded_and_accepted_only_on_request(runner, asked):
+    context = {"inputs.accept-failures": asked}
+    runner.measure("refresh/record", matrix_rows(JOBS["refresh/record"])[0] | context)
+    calls = list(runner.calls())
+    runner.git("init")
+    (runner.workspace / "baselines").mkdir()
+    runner.run(step_named(JOBS["refresh/accept"]["steps"], "Accept the results"), context)
+    assert [call.accept_failures for call in (*calls, *runner.calls())] == [bool(asked)] * 3
 
 
 @pytest.mark.parametrize("name", WORKFLOWS)

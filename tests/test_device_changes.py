@@ -69,11 +69,75 @@ def test_a_metal_helper_leads_to_the_pipelines_that_use_it(tmp_path):
     base, tested = trees(
         tmp_path, {"ggml/src/ggml-metal/kernels/a.metal": METAL}, "return x;", "return x + 0;"
     )
-    (kernel,) = callers.metal_kernels(tested, diff.edits(base, tested))
+    (kernel,) = callers.metal_kernels(tested, diff.edits(base, tested), ())
     assert (kernel.name, kernel.signs) == ("kernel_rope", {"kernel_rope_f16", "kernel_rope_*"})
     line = "ggml_metal_library_compile_pipeline: compiling pipeline: "
     line += "base = 'kernel_rope_f16', name = 'kernel_rope_f16_n=4'"
     assert log.pipelines(line) == ["kernel_rope_f16"]
+
+
+TWO_WAYS = """
+static inline float unit() { return 1; }
+
+#ifdef GGML_METAL_HAS_TENSOR
+kernel void kernel_mm(device float * x) {
+    x[0] = 2;
+}
+#else
+kernel void kernel_mm(device float * x) {
+    x[0] = 3 * unit();
+}
+#endif
+
+template <typename T>
+kernel void kernel_first(device T * x) {
+    x[0] = 4;
+}
+
+template <typename T>
+kernel void kernel_second(device T * x) {
+    x[0] = 5;
+}
+
+typedef decltype(kernel_first<float>) shared_t;
+typedef decltype(kernel_second<float>) second_t;
+
+template [[host_name("kernel_first_f32" )]] kernel shared_t kernel_first<float>;
+template [[host_name("kernel_second_f32")]] kernel shared_t kernel_second<float>;
+"""
+SAME_HELPER = """
+static inline float unit() { return 9; }
+
+kernel void kernel_elsewhere(device float * x) {
+    x[0] = unit();
+}
+"""
+TENSOR = ["GGML_METAL_HAS_TENSOR"]
+
+
+@pytest.mark.parametrize(
+    ("old", "macros", "credited"),
+    [
+        ("= 4;", [], {"kernel_first": {"kernel_first_f32"}}),
+        ("= 2;", TENSOR, {"kernel_mm": {"kernel_mm"}}),
+        ("= 2;", [], {"kernel_mm": "this chip does not take #ifdef GGML_METAL_HAS_TENSOR"}),
+        ("= 3 *", TENSOR, {"kernel_mm": "this chip does not take the #else of #ifdef GGML_METAL_HAS_TENSOR"}),
+        ("return 1;", [], {"kernel_mm": {"kernel_mm"}}),
+        ("return 1;", TENSOR, {}),
+    ],
+)
+def test_a_metal_edit_is_credited_only_to_what_it_changes_on_this_chip(tmp_path, old, macros, credited):
+    folder = "ggml/src/ggml-metal/kernels"
+    base, tested = trees(
+        tmp_path, {f"{folder}/a.metal": TWO_WAYS, f"{folder}/b.metal": SAME_HELPER}, old, f"{old} ;"
+    )
+    found = callers.metal_kernels(tested, diff.edits(base, tested), macros)
+    assert {each.name: each.signs or each.remark for each in found} == credited
+
+
+def test_the_chips_macros_are_read_from_metals_log():
+    said = "device_init: has bfloat            = true\ndevice_init: has tensor            = false"
+    assert log.metal_macros(said) == ("GGML_METAL_HAS_BF16",)
 
 
 @pytest.fixture

@@ -119,6 +119,30 @@ def test_a_case_that_needs_more_memory_than_the_gpu_has_is_skipped(cli, vulkan):
     assert done.case()["evidence"] == ["needs 5000 GiB of free GPU memory"] and done.code == 125
 
 
+FIRST_DAY = """
+[[case]]
+id = "beside-blas"
+gpu_layers = 0
+optional = true
+
+[[case]]
+id = "wide-heads"
+model = "generated://rwkv7?head_size=128&layers=1&hidden=64"
+"""
+
+
+def test_a_gpus_first_day_ends_in_a_strict_pass(cli, vulkan, no_search):
+    """Vulkan's scan takes every head for one of 64."""
+    Path("gpu.toml").write_text(GPU_SUITE + FIRST_DAY)
+    options = [*vulkan, "--skip", "partial"]
+    first = cli("check", *options)
+    assert first.code != 0 and first.verdicts["beside-blas"] == "skipped"
+    assert first.verdicts["wide-heads"] in ("inconsistent", "nondeterministic", "nonfinite")
+    assert cli("refresh", *options, "--accept-failures").code == 0
+    done = cli("check", *options, "--strict")
+    assert (done.code, done.verdicts["full"]) == (0, "identical") and done.case("wide-heads")["known"]
+
+
 def test_a_named_device_is_the_one_that_runs(cli, vulkan):
     done = cli("check", *vulkan[:4], "-k", "full", "--backend", "auto", "--device", "vulkan0")
     run = done.case()["provenance"]["run"]

@@ -27,6 +27,8 @@ configs:
   data_files:
   - split: test
     path: wikitext-2-raw-v1/test-*
+  - split: train
+    path: wikitext-2-raw-v1/train-*
 ---
 """
 
@@ -109,6 +111,7 @@ def lay_out_like_the_hub(text, tmp_path, monkeypatch):
     (folder / "README.md").write_text(DATASET_CARD)
     rows = ["" if line == " " else f"{line}\n" for line in text.split("\n")[:-1]]
     pd.DataFrame({"text": rows}).to_parquet(folder / "wikitext-2-raw-v1/test-00000-of-00001.parquet")
+    (folder / "wikitext-2-raw-v1/train-00000-of-00001.parquet").write_text("it must not be read")
     monkeypatch.setattr(corpus, "_HUB_DATASET", str(folder))
     monkeypatch.delenv("PPLREG_WIKITEXT", raising=False)
     for name in ("PPLREG_CACHE", "HF_HOME"):
@@ -125,6 +128,19 @@ def test_the_hubs_rows_are_rebuilt_and_checked_by_hash(tmp_path, monkeypatch):
     assert corpus.load_corpus("wikitext-2").text == text[:-1]
     (tmp_path / "PPLREG_CACHE/corpora/wiki.test.raw").write_text("torn")
     assert corpus.load_corpus("wikitext-2").text == text[:-1]
+
+
+@pytest.mark.parametrize(("importing", "fetching", "words"), [(3, 0, "SHA-256"), (0, 60, "did not arrive")])
+def test_only_the_fetching_counts_against_the_time_allowed(cache, monkeypatch, importing, fetching, words):
+    cache.mkdir()
+    (cache / "datasets.py").write_text(
+        f"import time\ntime.sleep({importing})\n"
+        f"def load_dataset(*_, **__): return time.sleep({fetching}) or dict(text=['a'])\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(cache))
+    monkeypatch.delenv("PPLREG_WIKITEXT", raising=False)
+    with pytest.raises(pplreg.PplregError, match=words):
+        corpus.load_corpus("wikitext-2", patience=2)
 
 
 def test_the_real_wikitext_comes_back_from_the_hubs_layout(wikitext, tmp_path, monkeypatch):

@@ -1,14 +1,18 @@
 """Macs, integrated GPUs and forks. What cannot be had here is laid out as llama.cpp's source says."""
 
 import json
+import os
 import runpy
+import shlex
 import shutil
 import sys
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+from conftest import edit_suite, move_to_another_platform
 
+from pplreg.core import backends
 from pplreg.core.backends import GPU_BACKENDS
 from pplreg.core.errors import PplregError, Unsupported
 from pplreg.core.settings import Settings
@@ -76,6 +80,87 @@ def test_shaders_beside_the_libraries_are_part_of_the_engine(mac):
         return Contents(building.find(str(mac), None, False, print)).fingerprint
 
     assert fingerprint(b"before") != fingerprint(b"after")
+
+
+def test_compiled_shaders_that_are_older_than_their_source_are_refused(cli, mac):
+    (source := mac / "ggml/src/ggml-metal/kernels/rope.metal").parent.mkdir(parents=True)
+    (shaders := mac / "build/bin/default.metallib").touch()
+    source.touch()
+    for seconds, path in enumerate((shaders, source), 1):  # the libraries were linked after both
+        os.utime(path, (seconds, seconds))
+    assert "rope.metal is newer than the libraries" in cli("doctor", "--engine", mac).out
+
+
+def test_a_shader_that_does_not_compile_is_named(cli, suite, with_fault):
+    said = "compile_all: failed to build 'rope' library: Code=3 program_source:812:5: error: expected ';'"
+    starts = f"""
+    void llama_backend_init(void) {{
+        write(2, "{said}\\n", {len(said) + 1});
+        ((__typeof__(llama_backend_init) *)api(__func__))();
+    }}"""
+    done = cli("check", *suite, "--engine", with_fault(more=starts))
+    assert done.code == 125 and "rope.metal does not compile: 812:5: error: expected ';'" in done.out
+
+
+REFUSES_THE_CACHE = """
+bool ggml_backend_dev_supports_op(ggml_backend_dev_t device, const struct ggml_tensor *op) {
+    if (op->op == GGML_OP_SET_ROWS && op->type == GGML_TYPE_Q8_0) return false;
+    return ((__typeof__(ggml_backend_dev_supports_op) *)base(__func__))(device, op);
+}"""
+
+
+def test_a_cache_that_the_device_cannot_write_is_skipped_unless_it_once_could(cli, suite, with_fault):
+    edit_suite('id = "whole"', 'id = "whole"\ncache_type_k = "q8_0"')
+    assert cli("refresh", *suite, "-k", "whole").code == 0
+    options = [*suite, "--engine", with_fault(more=REFUSES_THE_CACHE)]
+    lost = cli("check", *options)
+    assert lost.code == 1 and "an ability was lost" in lost.out
+    move_to_another_platform()
+    done = cli("check", *options)
+    assert (done.code, done.verdicts["whole"]) == (0, "skipped")
+    reason = "needs another device, as CPU does not support SET_ROWS into a cache of the type q8_0"
+    assert done.case("whole")["evidence"] == [reason]
+
+
+# Blackwell's tensor cores take the activations as 4-bit floats, with a power of two for each 32 of them.
+FOUR_BIT_ACTIVATIONS = """
+void quantize_row_q8_0(const float *values, void *blocks, int64_t count) {
+    float rounded[count];
+    for (int64_t block = 0; block < count; block += 32) {
+        float largest = 1e-30f;
+        for (int i = 0; i < 32; i++) largest = fmaxf(largest, fabsf(values[block + i]));
+        float unit = exp2f(roundf(log2f(largest)) - 2);
+        for (int i = 0; i < 32; i++) {
+            float value = values[block + i] / unit, step = fabsf(value) < 2 ? 0.5f : fabsf(value) < 4 ? 1 : 2;
+            rounded[block + i] = unit * step * roundf(value / step);
+        }
+    }
+    ((__typeof__(quantize_row_q8_0) *)kernel(__func__))(rounded, blocks, count);
+}"""
+
+
+def test_the_limits_follow_a_device_with_4_bit_activations(cli, suite, with_fault, monkeypatch, no_search):
+    # The audit has tests of its own for this rounding, and cannot be told of it here.
+    edit_suite('id = "whole"', 'id = "whole"\nquantize = "MXFP4_MOE"\nrepack = false\ntolerance.ops = 1000')
+    assert cli("refresh", *suite, "-k", "whole").code == 0
+    move_to_another_platform()
+    options = [*suite, "-k", "whole", "--engine", with_fault(more=FOUR_BIT_ACTIVATIONS)]
+    assert cli("check", *options).code != 0
+    coarse = backends.backend_named("cpu")._replace(rounds=backends.Rounds.FP4_ACTIVATIONS)
+    monkeypatch.setitem(backends.CPUS, backends.architecture(), coarse)
+    assert cli("check", *options).verdicts == {"whole": "equivalent"}
+
+
+def test_a_first_run_gives_the_command_that_leads_to_a_strict_pass(cli, suite, faulty, no_search):
+    move_to_another_platform()
+    options = [*suite, "--engine", faulty]
+    first = cli("check", *options, fault="late-decode")
+    assert first.code == 1 and "may be the unchanged engine's own on this machine" in first.out
+    command = shlex.split(first.json["notes"][-1].partition("records them: ")[2])
+    assert cli(*command[1:], fault="late-decode").code == 0
+    assert cli("check", *options, "--strict", fault="late-decode").code == 0
+    other = cli("check", *options, "--strict", fault="late-decode scale")
+    assert other.code == 1 and "--accept-failures" not in other.out
 
 
 def test_a_version_is_no_part_of_a_librarys_name():
@@ -146,8 +231,22 @@ def test_a_fork_without_devices_is_refused_before_any_build(cli, suite, mac, fla
     assert done.code == 125 and "ik_llama.cpp" in done.out and "--build" not in json.dumps(done.case())
 
 
-def test_nox_builds_the_backend_that_the_advice_names():
-    cmake_arguments = runpy.run_path(str(Path(__file__).parents[1] / "noxfile.py"))["cmake_arguments"]
+@pytest.fixture(scope="module")
+def cmake_arguments():
+    return runpy.run_path(str(Path(__file__).parents[1] / "noxfile.py"))["cmake_arguments"]
+
+
+def test_nox_compiles_for_the_gpus_that_are_there(cmake_arguments, tmp_path, monkeypatch):
+    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 9.0; echo 12.0; echo 9.0\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "-DCMAKE_CUDA_ARCHITECTURES=120-real;90-real" in cmake_arguments("cuda")
+
+
+def test_nox_builds_the_backend_that_the_advice_names(cmake_arguments, monkeypatch):
+    monkeypatch.setattr(
+        shutil, "which", lambda name, which=shutil.which: name != "nvidia-smi" and which(name)
+    )
     added = {name: set(cmake_arguments(name)) - set(cmake_arguments("cpu")) for name in GPU_BACKENDS}
     assert added["rocm"] == {"-DGGML_HIP=ON"} and all(len(options) == 1 for options in added.values())
     with closing(Engine(discovery.bundled(), "sycl", 60)) as engine, pytest.raises(PplregError) as refusal:

@@ -11,6 +11,10 @@ on:
       runner:
         description: A runner's label, if not the one that the gate uses
         type: string
+      accept-failures:
+        description: Record failing cases too, as on a platform's first run
+        type: boolean
+        default: false
 
 permissions:
   contents: read
@@ -34,7 +38,7 @@ jobs:
         with:
           session: refresh
           backend: ${{ inputs.backend }}
-          arguments: ${{ matrix.arguments }}
+          arguments: ${{ matrix.arguments }} ${{ inputs.accept-failures && '--accept-failures' || '' }}
           name: recorded-${{ matrix.corpus }}
 
   accept:
@@ -52,9 +56,11 @@ jobs:
           merge-multiple: true
           path: results
       - name: Accept the results
+        env:
+          FAILURES: ${{ inputs.accept-failures && 'yes' || '' }}
         run: |
-          pplreg refresh --from results/recorded-default.json
-          pplreg refresh --from results/recorded-sample.json
+          pplreg refresh --from results/recorded-default.json ${FAILURES:+--accept-failures}
+          pplreg refresh --from results/recorded-sample.json ${FAILURES:+--accept-failures}
           git add baselines
           git diff --cached --binary > "$RUNNER_TEMP/baselines.patch"
       - uses: actions/upload-artifact@v7

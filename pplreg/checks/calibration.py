@@ -15,7 +15,9 @@ def calibrate(trial: Trial, request: RunRequest | None = None) -> Calibrated | I
     """Of the case's own run, unless another is named."""
     request, model = request or trial.prepared.request(), trial.prepared.model
     types, settings = model.facts.tensor_types, request.job.settings
-    nudges = floors.nudges(request.job.backend, types, settings, model.heavy_tails)
+    nudges = floors.nudges(
+        trial.prepared.engine.inventory.rounds(request.job.backend), types, settings, model.heavy_tails
+    )
     nudged = [replace(request, nudge=nudge, census=False) for nudge in nudges]
     traces: list[Trace] = []
     for each in (request, *nudged):

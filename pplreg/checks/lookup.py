@@ -36,8 +36,8 @@ def _may_lack(trial: Trial, reference: Reference, cross_platform: bool) -> tuple
     if trial.strict:
         return ()
     if is_older(trial.prepared.engine, reference.setup.engine):
-        return ("architecture", "type", "setting")
-    return ("setting",) if cross_platform else ()
+        return ("architecture", "type", "setting", "op")
+    return ("setting", "op") if cross_platform else ()
 
 
 def _comparable(reference: Reference, prepared: PreparedCase) -> list[Outcome]:
@@ -115,6 +115,9 @@ class StoredBaselines:
                 if found and found.baseline and not _differences(found, prepared):
                     return found.baseline.floor
         return None
+
+    def knows(self, platform: str) -> bool:
+        return platform in self._platforms(None)
 
     def engine(self, own: str, cases: Sequence[Case]) -> EngineInfo | None:
         """That of the first of these cases to have a baseline."""

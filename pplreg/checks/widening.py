@@ -27,6 +27,9 @@ def _highest_trusted(trial: Trial, trusted: NoiseFloor | None) -> Iterator[float
     """Figures up to which a floor is believed, the cheapest first."""
     prepared, model = trial.prepared, trial.prepared.model
     yield floors.highest_beside(trusted)
+    rounds = prepared.engine.inventory.rounds(prepared.engine.backend)
+    if trusted and trial.lookup.cross_platform:
+        yield trusted.scatter * floors.coarsening(rounds, model.facts.tensor_types)
     if declared := prepared.case.tolerance.floor:
         yield declared
         return

@@ -14,6 +14,7 @@ from pplreg.core.errors import PplregError, UsageError
 from pplreg.core.findings import each_finding
 from pplreg.core.result import FAIL, CaseResult, Result, Stopped, Verdict
 from pplreg.engine import sanitizer
+from pplreg.engine.build.discovery import BUNDLED
 from pplreg.engine.engine import Engine
 from pplreg.inputs.suite import Suite
 from pplreg.judge import culprits
@@ -71,6 +72,20 @@ def _blame(gate: Gate, result: Result, failed: Sequence[CaseResult]) -> None:
     result.culprits = culprits.of_cases(result.cases)
 
 
+def _first_run(gate: Gate, result: Result) -> list[str]:
+    """With no baselines of this platform, nothing tells the engine's own failures from those of a change."""
+    engines, options = gate.runner.engines, gate.runner.options
+    if engines.against or gate.stored.knows(engines.tested.platform):
+        return []
+    if not any(case.exit_code and any(each.signature for each in case.outcomes) for case in result.cases):
+        return []
+    whose = "are the pinned" if engines.tested_name == BUNDLED else "may be the unchanged"
+    return [
+        f"{result.platform} has no baselines yet, and these failures {whose} engine's own on this machine. "
+        f"On code that you trust, this records them: {options.command('refresh')} --accept-failures"
+    ]
+
+
 def check(runner: Runner, suite: Suite, gate: Gate | None = None) -> Result:
     gate = gate or CoveringGate(runner, suite)
     result = each_case(runner, "check", suite, gate)
@@ -89,4 +104,5 @@ def check(runner: Runner, suite: Suite, gate: Gate | None = None) -> Result:
         except KeyboardInterrupt:
             raise Stopped(result) from None
     result.notes += filter(None, [what_failures_share(result.cases)])
+    result.notes += _first_run(gate, result) if result.platform else []
     return result

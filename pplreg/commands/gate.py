@@ -56,7 +56,7 @@ class Gate:
 
     def __post_init__(self) -> None:
         options = self.runner.options
-        self._stored = lookup.StoredBaselines(options.baselines, self.suite.built_in, options.strict)
+        self.stored = lookup.StoredBaselines(options.baselines, self.suite.built_in, options.strict)
         self._lock = threading.Lock()
         self._examined: dict[str, tuple[Case, Findings, float]] = {}  # with the seconds that each took
         # Loading a GPU's driver takes a second or two in each process, so they all begin now.
@@ -102,7 +102,7 @@ class Gate:
         trial = replace(plain, calibrate=calibrate, diagnose=self.diagnose, strict=options.strict)
         trial = replace(trial, sanitize=self.sanitized.get(case.id))
         if self.find_baseline or not (against := runner.engines.against):
-            return replace(trial, find_baseline=self.find_baseline or self._stored)
+            return replace(trial, find_baseline=self.find_baseline or self.stored)
         try:
             theirs = replace(plain, prepared=runner.prepare.even_if_refused(case, Role.AGAINST))
         except PplregError as error:  # a crash or a race of this engine still outranks it

@@ -17,8 +17,9 @@ class OutOfMemory(PplregError):
     """It may work once nothing else is loaded."""
 
 
-# What an engine lacks. With "model" it only refuses the file, as it also would a broken one.
-Lack = Literal["architecture", "type", "setting", "model"]
+# What an engine lacks. An "op" is one that the device says it lacks. With "model" the engine only refuses
+# the file, as it also would a broken one.
+Lack = Literal["architecture", "type", "setting", "op", "model"]
 
 
 class Unsupported(PplregError):

@@ -22,6 +22,7 @@ _OPTIONAL_API = (
     "LLAMA_SPLIT_MODE_TENSOR",
     "LLAMA_STATE_SEQ_FLAGS_ON_DEVICE",
     "flash_attn_type",
+    "ggml_set_rows",
     "kv_unified",
     "llama_memory_clear",
     "llama_model_imatrix_data",

@@ -52,12 +52,17 @@ def _download(dataset: str, target: Path, patience: float) -> None:
     # In a process of its own, so that a dead network costs `patience` and not the client's retries.
     command = [sys.executable, "-P", str(Path(__file__).with_name("wikitext.py")), dataset, str(target)]
     advice = "Set PPLREG_WIKITEXT to a local wiki.test.raw."
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=patience)
-    except subprocess.TimeoutExpired as error:
-        raise CorpusUnreachable(f"WikiText-2 did not arrive within {patience:g} s. {advice}") from error
-    if done.returncode:
-        cause = done.stdout.strip().rstrip(".") or f"status {done.returncode}"
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, bufsize=0) as process:
+        try:
+            assert process.stdout is not None
+            process.stdout.readline()  # importing `datasets` takes seconds, and says nothing of the network
+            said = process.communicate(timeout=patience)[0].decode(errors="replace")
+        except subprocess.TimeoutExpired as error:
+            raise CorpusUnreachable(f"WikiText-2 did not arrive within {patience:g} s. {advice}") from error
+        finally:
+            process.kill()
+    if process.returncode:
+        cause = said.strip().rstrip(".") or f"status {process.returncode}"
         raise CorpusUnreachable(f"WikiText-2 cannot be fetched ({cause}). {advice}")
     _verified(target, f"The data set {dataset} has changed. {advice}")
 

@@ -14,8 +14,11 @@ def join_rows(rows: Iterable[str]) -> str:
 if __name__ == "__main__":
     from datasets import load_dataset
 
+    print("imported", flush=True)  # the caller's clock starts here
     try:
-        rows = load_dataset(sys.argv[1], "wikitext-2-raw-v1", split="test")["text"]
+        # Left to itself, it would fetch the other splits too, and then miss them.
+        only = {"data_files": {"test": "wikitext-2-raw-v1/test-*"}, "verification_mode": "no_checks"}
+        rows = load_dataset(sys.argv[1], "wikitext-2-raw-v1", split="test", **only)["text"]
     except Exception as error:  # the caller shows this line in place of a traceback
         # `datasets` first lists the local places that it tried; the hub's answer follows "either:".
         print(

@@ -30,12 +30,18 @@ _COARSER_GRID, _HALF_PRECISION_SUMS = 1.25, 0.04
 _SIZES = ("scatter", "window_peak", "token_peak", "nll", "entropy")
 
 
-def nudges(backend: str, tensor_types: Iterable[str], settings: Settings, heavy_tails: bool) -> list[Nudge]:
+def coarsening(rounds: Rounds, tensor_types: Iterable[str]) -> float:
+    """How many times larger a step of the device's activations is than one of the usual 8 bits."""
+    return 2.0 ** (8 - 4) if Rounds.FP4_ACTIVATIONS in rounds and {"mxfp4", "nvfp4"} & {*tensor_types} else 1
+
+
+def nudges(rounds: Rounds, tensor_types: Iterable[str], settings: Settings, heavy_tails: bool) -> list[Nudge]:
     types, caches = set(tensor_types), {settings.cache_type_k, settings.cache_type_v}
     # The errors of cutting float32 off all point toward zero, so they add up like a coarser rounding.
-    truncated = Rounds.TF32 in backend_named(backend).rounds and types - {"i32"} == {"f32"}
+    truncated = Rounds.TF32 in rounds and types - {"i32"} == {"f32"}
     coarse = truncated or {"bf16", "f8_e4m3"} & types or caches - {"f32", "f16", "q8_0"}
-    size = _ROUTER_STEP if heavy_tails else _COARSE_STEP if coarse else HALF_PRECISION_STEP
+    step = _COARSE_STEP if coarse or coarsening(rounds, types) > 1 else HALF_PRECISION_STEP
+    size = _ROUTER_STEP if heavy_tails else step
     return [Nudge(size, seed) for seed in range(_CALIBRATION_RUNS)]
 
 

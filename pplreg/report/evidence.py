@@ -20,6 +20,8 @@ def need(findings: Sequence[Finding]) -> str:
     for each in findings:
         if isinstance(each, f.Skipped):
             return _NEEDS.get(each.requires, each.requires)
+        if isinstance(each, f.Interrupted) and each.kind is Kind.SKIPPED and each.failure.lack == "op":
+            return "another device"
     return "another engine" if any(each.kind is Kind.SKIPPED for each in findings) else "a baseline"
 
 
@@ -157,7 +159,7 @@ def evidence(finding: Finding, policy: Policy) -> list[str]:
         case f.Skipped():
             return [f"needs {need([finding])}"]
         case f.Interrupted(failed, standing="skipped"):
-            return [] if twin else [f"needs another engine, as {failed.cause}"]
+            return [] if twin else [f"needs {need([finding])}, as {failed.cause}"]
         case f.Interrupted(failed, standing="lost"):
             what = f"the case's twin, with {twin}" if twin else "this case"
             return [f"an ability was lost: the reference runs {what}, but {failed.cause}"]

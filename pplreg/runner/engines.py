@@ -123,7 +123,7 @@ class Engines:
     @cached_property
     def added_switches(self) -> list[str]:
         """The variables that only the tested engine reads. The pinned one's never count as new."""
-        if not (against := self.against):
+        if not (against := self.against) or against.backend != self.tested.backend:
             return []
         new = [
             name

@@ -129,8 +129,8 @@ class Options(BaseModel):
             for case in suite.select(self.select, self.shard, self.skip)
         ]
 
-    def command(self, name: str, case_id: str) -> str:
-        """The command line that runs `name` on one case, with the same suite and engine."""
+    def command(self, name: str, case_id: str | None = None) -> str:
+        """The command line that runs `name` on one case or on all, with the same suite and engine."""
         compares = name in ("check", "locate")
         other_folder = name != "variance" and self.baselines != Options().baselines
         flags = {

@@ -36,7 +36,9 @@ def _with_second_opinion(trial: Trial, findings: Findings, prepare: Preparer) ->
     """With no other build, the bundled engine tells a model that no engine takes from a lost ability."""
     own, *rest = findings["scoring"]
     if trial.against or not (
-        isinstance(own, Interrupted) and own.failure.may_be_refusal and own.failure.lack != "setting"
+        isinstance(own, Interrupted)
+        and own.failure.may_be_refusal
+        and own.failure.lack not in ("setting", "op")
     ):
         return findings
     theirs = replace(trial, prepared=prepare.even_if_refused(trial.prepared.case, Role.BUNDLED))

@@ -15,7 +15,9 @@ def is_refusal(findings: Findings) -> bool:
     if not isinstance(own, Interrupted):
         return False
     excused = own.standing in ("skipped", "inherited")
-    return (own.failure.lack == "setting" and not own.standing) or (excused and own.failure.may_be_refusal)
+    return (own.failure.lack in ("setting", "op") and not own.standing) or (
+        excused and own.failure.may_be_refusal
+    )
 
 
 def failures(findings: Findings) -> list[Outcome]:

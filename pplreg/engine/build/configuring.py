@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ _TOOLCHAIN = re.compile(
 _WITH_DEFAULTS = re.compile(r"(GGML|LLAMA|BLA)_\w+|CMAKE_(BUILD_TYPE|(C|CXX|CUDA|HIP)_FLAGS\w*)")
 _EXTRAS = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
 _FORCED = ["-DBUILD_SHARED_LIBS=ON", "-DLLAMA_CURL=OFF", *(f"-DLLAMA_BUILD_{x}=OFF" for x in _EXTRAS)]
+_FORCED += ["-DGGML_METAL_EMBED_LIBRARY=ON"] * (sys.platform == "darwin")  # `llama` builds no other shaders
 _VARIABLES = re.compile(r"CC|CXX|(C|CXX|LD|ASM|CUDA|HIP)FLAGS|CUDA(CXX|HOSTCXX|ARCHS)|HIPCXX")
 
 

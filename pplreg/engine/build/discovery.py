@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pplreg.core.errors import PplregError
 
+_SHADERS = ("*.metallib", "*.metal", "ggml-common.h", "ggml-metal-impl.h", "kernels/*.metal", "kernels/*.h")
 BUNDLED = "bundled"
 _LIBRARY_FOLDERS = (".", "bin", "lib", "lib64", "bin/Release", "bin/RelWithDebInfo", "bin/Debug")
 _SUFFIXES = (".so", ".dylib")
@@ -61,8 +62,8 @@ class Build:
         return list({path.resolve(): path for path in (*self.libraries, *loadable)}.values())
 
     def shaders(self) -> list[Path]:
-        """Metal's kernels, where the build does not embed them."""
-        return sorted(self.backend_folder.glob("*.metallib"))
+        """Metal's kernels, where the build does not embed them: compiled, or as the sources to compile."""
+        return sorted(path for each in _SHADERS for path in self.backend_folder.glob(each))
 
 
 def library_name(path: Path) -> str:

@@ -1,5 +1,6 @@
 """Asks a build's own build system whether it is up to date: an edited but unbuilt kernel must never pass."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -12,6 +13,7 @@ from pplreg.engine.build.discovery import Build, CMakeBuild, cmake_cache, librar
 from pplreg.engine.build.trees import ENGINE_FOLDERS
 
 _ENGINE_PARTS = (*ENGINE_FOLDERS, "CMakeLists.txt")
+_SHADER_SOURCES = ("ggml-metal/**/*.metal", "ggml-metal/kernels/*.h", "ggml-metal/*-impl.h", "ggml-common.h")
 # A library that is only to be linked against a newer one holds the same code.
 _SHARED_LIBRARY = re.compile(r"\.(so|dylib)[.\d]*$")
 
@@ -75,6 +77,15 @@ def _by_time(build: Build) -> Iterator[str]:
     return (str(path) for path in paths if path.stat().st_mtime_ns > newest)
 
 
+def _newer_than_the_shaders(build: Build) -> Iterator[str]:
+    """Compiled shaders are a target of their own, which a build of `llama` leaves as they were."""
+    assert build.source is not None
+    if times := [path.stat().st_mtime_ns for path in build.shaders() if path.suffix == ".metallib"]:
+        for pattern in _SHADER_SOURCES:
+            paths = (build.source / "ggml/src").glob(pattern)
+            yield from (str(path) for path in paths if path.stat().st_mtime_ns > min(times))
+
+
 def _causes(build: Build) -> Iterator[str]:
     cache = cmake_cache(build.cmake.folder) if build.cmake else {}
     generator, program = (cache.get(name, ("", ""))[1] for name in ("CMAKE_GENERATOR", "CMAKE_MAKE_PROGRAM"))
@@ -85,8 +96,8 @@ def _causes(build: Build) -> Iterator[str]:
 
 
 def refuse_stale(build: Build) -> None:
-    causes = (cause for cause in _causes(build) if not _SHARED_LIBRARY.search(cause)) if build.source else ()
-    if cause := next(iter(causes), None):
+    causes = itertools.chain(_causes(build), _newer_than_the_shaders(build)) if build.source else ()
+    if cause := next((each for each in causes if not _SHARED_LIBRARY.search(each)), None):
         raise PplregError(
             f"{cause} is newer than the libraries, or is missing, so the build does not hold that edit. "
             "Rebuild it, or pass --build."

@@ -55,6 +55,7 @@ class Context:
             raise Unsupported(
                 "type", "this engine lacks that cache type", "Choose another, or use a newer engine."
             )
+        self._ask_the_device(options)
         start = log.mark()
         self.handle = self._api.pr_open_context(model.handle, c.byref(options), self._callback)
         if not self.handle:
@@ -96,6 +97,19 @@ class Context:
             rope_scaling=settings.rope_scaling and settings.rope_scaling.encode(),
             adapter=self._adapter,
         )
+
+    def _ask_the_device(self, options: ContextOptions) -> None:
+        settings, devices = self.settings, self.model.library.inventory.devices
+        offloaded = self.model.gpus if settings.kv_offload and settings.gpu_layers not in (0, 1) else ()
+        caches = (
+            (settings.cache_type_k, options.type_k, settings.shifts),
+            (settings.cache_type_v, options.type_v, False),
+        )
+        for device in offloaded or [each for each in devices if each.name == "CPU"]:
+            for name, number, shifts in caches:
+                if op := self._api.pr_lacks_for_cache(device.index, number, shifts):
+                    cause = f"{device.name} does not support {op.decode()} into a cache of the type {name}"
+                    raise Unsupported("op", cause, "Choose another type, or keep the cache on the host.")
 
     def _confirm_sizes(self, live: ContextOptions) -> None:
         asked = self._options()

@@ -8,6 +8,7 @@ from typing import Any
 
 from pplreg.core.errors import PplregError, Unsupported
 from pplreg.engine.build.discovery import library_name
+from pplreg.engine.child import log
 from pplreg.engine.protocol import Device, Inventory, Launch, backend_of
 
 POINTER, TEXT, INT = c.c_void_p, c.c_char_p, c.c_int
@@ -90,6 +91,7 @@ _BRIDGE: dict[str, tuple[Any, ...]] = {
     "pr_device_count": (INT,),
     "pr_device": (None, INT, POINTER),
     "pr_device_memory_free": (c.c_int64, INT),
+    "pr_lacks_for_cache": (TEXT, INT, INT, c.c_bool),
     "pr_heartbeats": (c.c_long,),
     "pr_tensor_type": (INT, TEXT),
     "pr_file_type": (INT, TEXT),
@@ -175,6 +177,7 @@ class Library:
             raise PplregError(f"the headers lay out structs unlike the libraries. {_WRONG_HEADERS}")
         self.api.pr_start(os.fsencode(launch.backend_folder), launch.tracers is not None)
         self._refuse_strangers(launch)
+        log.refuse_broken_shaders(log.since(0))
         self.reducer = load_reducer(launch.reducer)
         self.features = launch.features
         devices = tuple(self._device(index) for index in range(self.api.pr_device_count()))
@@ -234,5 +237,6 @@ class Library:
             text.decode(errors="replace").strip() for text in (facts.name, facts.description, facts.backend)
         )
         features = tuple(_collect(lambda report: self.api.pr_each_feature(index, report)))
+        features += log.metal_macros(log.since(0)) if backend_of(backend) == "metal" else ()
         is_gpu, integrated = bool(facts.is_gpu), bool(facts.integrated)
         return Device(index, name, description, backend_of(backend), is_gpu, integrated, features)

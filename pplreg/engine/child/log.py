@@ -44,6 +44,23 @@ def failed_command_buffer(log: str) -> str | None:
     return found and found[0].replace("\nerror:", ":")
 
 
+def refuse_broken_shaders(log: str) -> None:
+    """Metal compiles them as it starts. It goes on without them, and fails later for no given reason."""
+    if found := re.search(r"failed to build '(\w+)' library: ([\s\S]*)", log):
+        first = re.search(r"\d+:\d+: (?:fatal )?error: .*", found[2].replace("\\n", "\n"))
+        said = first[0] if first else found[2].partition("\n")[0]
+        raise PplregError(
+            f"the Metal shader {found[1]}.metal does not compile: {said[:200]}. Mend it, and build again. "
+            "The line's number counts the headers that are put in front of it."
+        )
+
+
+def metal_macros(log: str) -> tuple[str, ...]:
+    """Those that this chip compiles its shaders with."""
+    macros = {"bfloat": "GGML_METAL_HAS_BF16", "tensor": "GGML_METAL_HAS_TENSOR"}
+    return tuple(macro for name, macro in macros.items() if re.search(rf"has {name} += true", log))
+
+
 def pipelines(log: str) -> list[str]:
     return re.findall(r"compiling pipeline: base = '(\w+)'", log)
 

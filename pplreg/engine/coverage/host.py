@@ -298,7 +298,8 @@ class HostCode:
         folder.mkdir()
         for path in {*build.libraries, *build.backend_folder.glob("lib[gl]*"), *build.shaders()}:
             is_alias = path.is_symlink() and path.readlink().name == str(path.readlink())
-            shutil.copy(path, folder, follow_symlinks=not is_alias)
+            (place := folder / "kernels" if path.parent.name == "kernels" else folder).mkdir(exist_ok=True)
+            shutil.copy(path, place, follow_symlinks=not is_alias)
         tracer = native.compile_marks(len(self._hooks), self._scratch)
         objects: Mapping[str, dict[Unit, Path]] = defaultdict(dict)
         for number, each in enumerate(self._changed):

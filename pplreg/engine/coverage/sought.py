@@ -71,8 +71,11 @@ def op_named_in(kernel: str, tree: Path) -> str | None:
 
 
 def demangled(symbols: Iterable[str]) -> dict[str, str]:
+    """Without -n, Apple's older c++filt would take an underscore off each."""
     names = list(symbols)
-    plain = subprocess.run(["c++filt"], input="\n".join(names), capture_output=True, text=True, check=True)
+    plain = subprocess.run(
+        ["c++filt", "-n"], input="\n".join(names), capture_output=True, text=True, check=True
+    )
     return dict(zip(names, plain.stdout.replace("(anonymous namespace)::", "").splitlines(), strict=True))
 
 

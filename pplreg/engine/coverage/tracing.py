@@ -100,7 +100,9 @@ class TracePlan:
         ways: dict[str, Callable[[Sequence[Edit]], list[Sought]]] = {
             "cupti": self._cuda,
             "vulkan-loader": self._vulkan,
-            "pipeline-log": lambda some: callers.metal_kernels(self.tree, some),
+            "pipeline-log": lambda some: callers.metal_kernels(
+                self.tree, some, self._tested.gpus[0].features
+            ),
         }
         if not (tracer := backend_named(self._tested.backend).tracer):
             raise PplregError(f"pplreg cannot see which kernels {self._tested.backend} runs")
