@@ -9,7 +9,16 @@ Keys = dict[str, Any]
 
 CASES: dict[str, Keys] = {fault.name: fault.case for fault in known_faults() if fault.case}
 APART = [labels for fault in known_faults() for labels in fault.apart]
-_WHERE = {"*": "all", "cpu-*": "CPU", "cpu-*amx*": "AMX", "cuda-*": "CUDA"}
+_WHERE = {
+    "*": "all",
+    "cpu-*": "CPU",
+    "cpu-*amx*": "AMX",
+    "cuda-*": "CUDA",
+    "rocm-*": "ROCm",
+    "musa-*": "MUSA",
+    "metal-*": "Metal",
+    "vulkan-*": "Vulkan",
+}
 _HEAD = "| where | fault | shown by |\n| --- | --- | --- |\n"
 
 
@@ -22,7 +31,7 @@ def around_faults(case: Case) -> Keys:
 def with_table(page: str) -> str:
     """The page of the docs, which ends in the table."""
     rows = (
-        f"| {', '.join(_WHERE.get(each, each) for each in fault.platforms)} | {fault.about}"
+        f"| {fault.where or ', '.join(_WHERE.get(each, each) for each in fault.platforms)} | {fault.about}"
         f"{' It is intermittent.' * fault.intermittent} | `{fault.command}` |\n"
         for fault in known_faults()
     )

@@ -45,6 +45,7 @@ class KnownFault(Record):
     when: str
     signatures: list[Pattern]
     command: str
+    where: str | None = None
     intermittent: bool = False
     case: dict[str, Any] | None = None
     around: dict[str, Any] | None = None
@@ -61,6 +62,9 @@ def meets(case: Case, condition: str, platform: str = "") -> bool:
         **recipe.parameters,
         **vars(settings),
         **{name: getattr(settings, name) for name in _DERIVED},
+        "ubatch_tokens": max(
+            min(each.ubatch_size, each.call_size) for each in (settings, settings.whole_chunk())
+        ),
         "quantize": case.quantize or "F32",
         "quantized_weights": case.quantize not in (None, "F32", "F16", "BF16"),
         "architecture": recipe.architecture,
