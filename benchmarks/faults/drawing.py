@@ -19,7 +19,8 @@ _OF_NO_RUN = r"warn|build|compil|typo|cmake|comment|\bci\b"
 
 def fixes(clone: str, backend: str, seed: int) -> list[str]:
     """Since June 2024, each once, though a clone may hold it on several branches."""
-    command = ["git", "-C", clone, "log", "--all", "--since=2024-06-01", "--name-only", "--format=%x00%h %s"]
+    command = ["git", "-C", clone, "log", "--all", "--since=2024-06-01", "--format=%x00%h %s"]
+    command += ["--name-only", "--no-renames"]
     found = {}
     for entry in subprocess.check_output(command, text=True).split("\0")[1:]:
         title, *files = entry.strip().splitlines()

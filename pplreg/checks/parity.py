@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import get_args
 
 from pplreg.checks import float32
 from pplreg.checks.auditing import audit
@@ -10,7 +9,7 @@ from pplreg.checks.trial import Trial
 from pplreg.checks.twins import same_twin, twins_of
 from pplreg.checks.widening import compare_widening, trusted_floor
 from pplreg.core.audit import QUICK
-from pplreg.core.case import TwinKind
+from pplreg.core.case import USUAL_TWINS
 from pplreg.core.findings import (
     BitsDiffer,
     Finding,
@@ -28,9 +27,6 @@ from pplreg.core.trace import Trace
 from pplreg.judge import floor as floors
 from pplreg.judge.compare import OTHER_KERNELS, compare, scatter_between
 from pplreg.judge.reruns import Pass, summarize
-
-# For a missing baseline. A switch's twin tests the optional path, and says nothing more of the usual one.
-_STAND_IN = tuple(kind for kind in get_args(TwinKind) if kind != "switches")
 
 
 def _twin_on_against(trial: Trial, twin: Twin) -> Trace | None:
@@ -96,6 +92,6 @@ def check_twin(trial: Trial, twin: Twin, request: RunRequest) -> list[Finding]:
 def check(trial: Trial) -> list[Finding]:
     if trial.is_settled:
         return [NotApplicable()]
-    kinds = (*(_STAND_IN if trial.lookup.twins_must_do else ()), *trial.prepared.case.parity)
+    kinds = (*(USUAL_TWINS if trial.lookup.twins_must_do else ()), *trial.prepared.case.parity)
     findings = [finding for twin in twins_of(trial, kinds) for finding in check_twin(trial, *twin)]
     return findings or [NotApplicable()]

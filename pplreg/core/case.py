@@ -32,6 +32,8 @@ TwinKind = Literal[
     "dirty",
     "switches",
 ]
+# A switch's twin takes a process of its own, and says nothing more of the path that the case takes.
+USUAL_TWINS = tuple(kind for kind in get_args(TwinKind) if kind != "switches")
 DeclaredKind = Literal["wrong", "nondeterministic", "nonfinite", "crashed", "hung"]
 _DECLARED: dict[DeclaredKind, tuple[FailureKind, ...]] = {
     "wrong": ("change", "wrong-op", "disagreement", "noise"),
@@ -85,7 +87,7 @@ class Case(BaseModel):
     env: dict[Annotated[str, Field(pattern=r"^\w+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
     requires: Annotated[str, AfterValidator(_requirement)] | None = None
     gpu_memory: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None  # in GiB, that must be free
-    parity: tuple[TwinKind, ...] = get_args(TwinKind)
+    parity: tuple[TwinKind, ...] = USUAL_TWINS
     recheck_unchanged: bool = True  # if not, its reference's bits spare a run its twins and rerun
     # Some engines cannot run it, and some baselines lack it. Without a reference it is judged by itself.
     optional: bool = False

@@ -89,12 +89,13 @@ int64_t pr_device_memory_free(int index) {
     return (int64_t)available;
 }
 
-// The op by which rows of floats are put into a cache of that type, if the device lacks it. The scheduler
-// cannot move such an op to the CPU, and would abort. A shift copies a quantized cache out and back.
+// The op that writes to a cache of that type, if the device lacks it. The scheduler cannot move such an op to
+// the CPU, and would abort. A shift turns the keys in place, or copies quantized ones out and back.
 const char *pr_lacks_for_cache(int device, int type, bool shifts) {
     struct ggml_context *graph = ggml_init((struct ggml_init_params){.mem_size = 1 << 16, .no_alloc = true});
     struct ggml_tensor *cache = ggml_new_tensor_2d(graph, type, 256, 4), *rows = ggml_new_tensor_2d(graph, GGML_TYPE_F32, 256, 4);
-    struct ggml_tensor *writes[2] = {NULL, shifts && ggml_is_quantized(type) ? ggml_cpy(graph, rows, cache) : NULL};
+    struct ggml_tensor *writes[2] = {NULL, NULL}, *position = ggml_new_tensor_1d(graph, GGML_TYPE_I32, 1);
+    if (shifts) writes[1] = ggml_is_quantized(type) ? ggml_cpy(graph, rows, cache) : ggml_rope_inplace(graph, cache, position, 256, 0);
 #ifdef HAS_ggml_set_rows
     writes[0] = ggml_set_rows(graph, cache, rows, ggml_new_tensor_1d(graph, GGML_TYPE_I64, 4));
 #endif
