@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from pplreg.api import (
         cases,
         check,
+        compare,
         explore,
         frame,
         ladder,
@@ -31,6 +32,7 @@ __all__ = [
     "Verdict",
     "cases",
     "check",
+    "compare",
     "explore",
     "frame",
     "ladder",

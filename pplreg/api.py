@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pplreg.commands import check as checking
+from pplreg.commands import compare as comparing
 from pplreg.commands import explore as exploring
 from pplreg.commands import ladder as laddering
 from pplreg.commands import locate as locating
@@ -14,6 +15,7 @@ from pplreg.commands import speed as timing
 from pplreg.commands import variance as hunting
 from pplreg.commands.merge import merge
 from pplreg.core.case import Case
+from pplreg.core.divergence import DivergenceLimits
 from pplreg.core.errors import CheckFailed, UsageError, suggest
 from pplreg.core.result import Result
 from pplreg.inputs.suite import Suite, load_suite, single_case
@@ -117,6 +119,14 @@ def speed(
     runner, chosen = _prepare(None, {"model": model, **options})
     with runner:
         return timing.speed(runner, chosen if model else None, duration, max_slowdown)
+
+
+def compare(model: Name, *others: Name, **options: Any) -> Result:
+    """The others against the first model, or one model on two builds, in `divergences`."""
+    limits = DivergenceLimits.of(**{name: options.pop(name, None) for name in DivergenceLimits.model_fields})
+    runner, chosen = _prepare(None, {"model": model, **options})
+    with runner:
+        return comparing.compare(runner, chosen, list(map(str, others)), limits)
 
 
 def ladder(model: Name, types: Sequence[str] | None = None, **options: Any) -> Result:

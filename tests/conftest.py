@@ -20,6 +20,8 @@ from pplreg.engine.build import discovery
 from pplreg.engine.worker import Worker
 from pplreg.inputs.zoo.generate import generate
 from pplreg.inputs.zoo.recipe import recipe_of
+from pplreg.runner.options import Options
+from pplreg.runner.runner import Runner
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -119,6 +121,17 @@ def tiny(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "tiny.gguf"
     generate(recipe_of("tiny"), path)
     return path
+
+
+@pytest.fixture(scope="session")
+def quantized(tiny):
+    """The path of the tiny model in a weight type."""
+
+    def make(weights):
+        with Runner(Options(backend="cpu")) as runner:
+            return runner.models.get(str(tiny), weights).path
+
+    return make
 
 
 @pytest.fixture

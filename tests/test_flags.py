@@ -7,13 +7,14 @@ import pytest
 from pplreg.cli.main import main
 from pplreg.cli.parser import make_parser
 
-COMMANDS = ["check", "refresh", "score", "variance", "locate", "explore", "speed", "ladder", "doctor", "list"]
+COMMANDS = ["check", "refresh", "score", "variance", "locate", "explore", "speed", "ladder", "compare"]
+COMMANDS += ["doctor", "list"]
 UNKNOWN = [
-    "-hf",
-    "-hfr=a/b",
+    "-hff",
+    "-hfd=a/b",
     "-de",
-    "-ts",
-    "-ncmoe",
+    "-tb",
+    "-ncmoed",
     "-fit",
     "-mg",
     "-vv",
@@ -65,7 +66,7 @@ def test_values_may_be_joined_or_negative():
 
 
 @pytest.mark.parametrize(
-    ("words", "code"), [(["-h"], 0), (["-hf", "a"], 2), (["-h", "-x"], 2), (["-k", "-h"], 2)]
+    ("words", "code"), [(["-h"], 0), (["-hff", "a"], 2), (["-h", "-x"], 2), (["-k", "-h"], 2)]
 )
 def test_only_real_help_leaves_an_old_report_in_place(tmp_path, words, code):
     (report := Path(tmp_path, "r.json")).write_text("an earlier pass")

@@ -57,19 +57,42 @@ def vulkan(cli, monkeypatch):
     pytest.skip("needs a Vulkan build in PPLREG_TEST_ENGINES, and a driver such as mesa-vulkan-drivers")
 
 
+def printed_by(prefix, arguments, *patterns):
+    """The numbers in llama-perplexity's output. On a busy machine, it may exit before it has printed them."""
+    for _ in range(8):
+        command = [prefix / "bin/llama-perplexity", "-dev", "none", *map(str, arguments)]
+        text = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+        if all(found := [re.search(pattern, text) for pattern in patterns]):
+            return [float(each[1]) for each in found]
+    pytest.fail(text)
+
+
 @pytest.mark.parametrize("flags", [["-c", 128, "-b", 512], ["-c", 256, "-b", 96, "-ub", 64]])
 def test_score_is_that_builds_own_perplexity(cli, foreign, tiny, flags):
     shared = [
         str(word)
         for word in ("-m", tiny, "-f", shipped("data") / "sample.txt", "--chunks", 5, "-t", 1, *flags)
     ]
-    command = [foreign / "bin/llama-perplexity", "-dev", "none", *shared]
-    # On a busy machine, it may exit before its logging thread has printed the last lines.
-    runs = (subprocess.run(command, capture_output=True, text=True) for _ in range(8))
-    printed = (re.search(r"PPL = ([\d.]+) ", run.stdout + run.stderr) for run in runs)
-    expected = float(next(filter(None, printed))[1])
+    (expected,) = printed_by(foreign, shared, r"PPL = ([\d.]+) ")
     # A random model's perplexity is in the thousands; this is 0.0001 at a perplexity of 100.
     assert cli("score", *shared, "--engine", foreign).case()["ppl"] == pytest.approx(expected, rel=1e-6)
+
+
+def test_compare_gives_that_builds_own_divergence(cli, foreign, tiny, quantized):
+    shared = ["-f", shipped("data") / "sample.txt", "--chunks", 8, "-c", 64, "-b", 64, "-t", 1]
+    base, other = ["--kl-divergence-base", "logits"], quantized("Q4_0")
+    printed_by(foreign, ["-m", tiny, *shared, *base], r"PPL = ([\d.]+) ")
+    (found,) = cli("compare", tiny, other, *shared, "--engine", foreign).json["divergences"]
+    ours = {r"Mean PPL\(Q\)/PPL\(base\)": found["ppl_ratio"], "Same top p": 100 * found["same_top"]}
+    rows = {"Mean": "mean", "Maximum": "max", "99.9%": "p999", "99.0%": "p99", "Median": "median"}
+    ours |= {f"{row} +KLD": found["kl"][key] for row, key in rows.items()}
+    rows |= {"Minimum": "min", "RMS": "rms"}
+    ours |= {f"{row} +Δp": 100 * found["probability_change"][key] for row, key in rows.items()}
+    patterns = [rf"{label} *: +(-?[\d.]+)" for label in ours]
+    theirs = printed_by(foreign, ["-m", other, *shared, *base, "--kl-divergence"], *patterns)
+    # It keeps the reference in 16 bits, and prints percentages with three decimals.
+    for (label, figure), expected in zip(ours.items(), theirs, strict=True):
+        assert figure == pytest.approx(expected, abs=1e-3 if label.endswith("p") else 1e-4), label
 
 
 def test_another_version_is_only_rounding_away(cli, suite, foreign):

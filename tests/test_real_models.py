@@ -3,6 +3,7 @@
 import pytest
 
 import pplreg
+from pplreg.core.settings import Settings
 from pplreg.inputs.corpus import load_corpus
 from pplreg.inputs.suite import load_suite
 from pplreg.runner.options import Options
@@ -29,14 +30,8 @@ def test_float32_matches_transformers(case, wikitext):
 
 def test_the_sample_fills_the_longest_context(case):
     with Runner(Options(backend="cpu")) as runner:
-        assert (
-            len(
-                runner.engines.tested.tokenize(
-                    runner.models.get(case.model, None).path, load_corpus("sample").text, None
-                )
-            )
-            > 8192
-        )
+        model, text = runner.models.get(case.model, None).path, load_corpus("sample").text
+        assert len(runner.engines.tested.tokenize(model, text, None, Settings())) > 8192
 
 
 def test_windows_tokenize_as_the_whole_of_wikitext_does(case, wikitext):
@@ -45,4 +40,4 @@ def test_windows_tokenize_as_the_whole_of_wikitext_does(case, wikitext):
     with Runner(Options(backend="cpu")) as runner:
         model, text = runner.models.get(case.model, None).path, load_corpus("wikitext-2").text
         whole = Llama(str(model), vocab_only=True, verbose=False).tokenize(text.encode(), special=False)
-        assert runner.engines.tested.tokenize(model, text, None).tolist() == whole
+        assert runner.engines.tested.tokenize(model, text, None, Settings()).tolist() == whole

@@ -1,5 +1,6 @@
 """Speed and memory targets, each measured beside llama-perplexity in one run."""
 
+import statistics
 from contextlib import closing
 from dataclasses import replace
 
@@ -20,7 +21,7 @@ TRACE_BYTES_PER_TOKEN = 56
 def decoding_alone(runner, model, settings):
     """The seconds spent inside the engine's decode calls: the limit for any scorer."""
     engine = runner.engines.tested
-    tokens = runner.prepare.chunks(engine, model, load_corpus(WIKITEXT), settings.ctx_size, settings.chunks)
+    tokens = runner.prepare.chunks(engine, model, load_corpus(WIKITEXT), settings, settings.chunks)
     job = Job(model.path, replace(settings, threads=default_threads()), engine.backend)
     with closing(engine.worker(job.backend == "cpu")) as worker:
         worker.open(job)
@@ -53,6 +54,22 @@ def test_all_of_wikitext(runner, gpu, race, ubatch, least):
 
 def test_large_vocabulary(runner, gpu, race):
     race("vocabulary 150,000", runner.models.get("generated://vocab150k", "F16"), Settings(chunks=592), 2)
+
+
+def test_compare_against_two_passes(runner, gpu, target, pytestconfig, tmp_path):
+    base, other = (runner.models.get(SMOLLM2, weights).path for weights in ("F16", "Q4_0"))
+    ours, first = commands(runner, base, "--chunks", 128)
+    ours = [*PPLREG, "compare", other, *ours[len(PPLREG) + 1 :]]
+    logits = ["--kl-divergence-base", tmp_path / "logits"]
+    second = [*commands(runner, other)[1], *logits, "--kl-divergence"]
+    run([*ours, "--chunks", 1])  # hashes the models, and compiles the bridge
+    rounds = [
+        (run([*first, *logits]).seconds + run(second).seconds, run(ours).seconds)
+        for _ in range(pytestconfig.getoption("rounds"))
+    ]
+    peer, mine = map(statistics.median, zip(*rounds, strict=True))
+    figures = f"pplreg {mine:.2f} s, llama-perplexity {peer:.2f} s"
+    target(f"compare, 128 chunks: {peer / mine:.2f} times as fast, target 3 ({figures})", peer >= 3 * mine)
 
 
 def test_where_the_engine_is_the_limit(runner, race):

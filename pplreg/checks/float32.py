@@ -22,8 +22,8 @@ def _control(trial: Trial, chunks: Sequence[int]) -> Trace | Control:
     if prepared.model.facts.may_fall_back_to_dense and trial.run.info.flash_attn:
         return Control(error="without flash attention, this architecture computes something else")
     plain = Settings(own.ctx_size, own.ctx_size, score_from=own.score_from, threads=own.threads)
-    rope = ("rope_scaling", "rope_scale", "rope_freq_base", "yarn_orig_ctx")
-    plain = replace(plain, **{name: getattr(own, name) for name in rope})
+    of_the_model = ("rope_scaling", "rope_scale", "rope_freq_base", "yarn_orig_ctx", "override_kv")
+    plain = replace(plain, **{name: getattr(own, name) for name in of_the_model})
     plain = replace(plain, flash_attn="off", cache_type_k="f32", cache_type_v="f32")
     try:
         model = trial.models.quantized(prepared.model, "F32")

@@ -23,8 +23,10 @@ def _suite(arguments: Namespace) -> tuple[Suite | None, list[str]]:
     """The suite, and the words that name it again. Some commands make their own cases."""
     if arguments.command == "explore":
         return None, []
+    if arguments.command == "compare" and arguments.model and arguments.model_flag:
+        arguments.model, arguments.others = None, [arguments.model, *arguments.others]
     if arguments.model and arguments.model_flag:
-        raise UsageError("the model is named twice. Drop one of MODEL and -m.")
+        raise UsageError("the model is named twice. Drop one of MODEL, -m and -hf.")
     model, named = arguments.model or arguments.model_flag, getattr(arguments, "suite", None)
     given = {name: value for name in SETTING_FLAGS if (value := getattr(arguments, name)) is not None}
     if given.get("chunks") == -1:  # llama-perplexity's way to say "the default"
@@ -44,7 +46,7 @@ def _suite(arguments: Namespace) -> tuple[Suite | None, list[str]]:
             *(flag_words("-m", model) if model.startswith("-") else [model]),
             *words,
         ]
-    if arguments.command in ("score", "ladder"):
+    if arguments.command in ("score", "ladder", "compare"):
         raise UsageError(f"name a model, as in `pplreg {arguments.command} model.gguf -f wiki.test.raw`")
     if flags:
         raise UsageError(
@@ -105,6 +107,12 @@ def _measure(arguments: Namespace, runner: Runner, suite: Suite | None) -> Resul
             from pplreg.commands.locate import locate
 
             return locate(runner, suite, arguments.budget)
+        case "compare":
+            from pplreg.commands.compare import compare
+            from pplreg.core.divergence import DivergenceLimits
+
+            limits = {name: getattr(arguments, name) for name in DivergenceLimits.model_fields}
+            return compare(runner, suite, arguments.others, DivergenceLimits.of(**limits))
         case _:
             from pplreg.commands.ladder import ladder
 

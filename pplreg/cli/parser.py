@@ -18,6 +18,13 @@ REPORTS = {
 }
 
 
+class _Joined(argparse.Action):
+    """A flag that may be repeated, for a setting that takes a list with commas."""
+
+    def __call__(self, _: Any, namespace: argparse.Namespace, value: Any, __: Any = None) -> None:
+        setattr(namespace, self.dest, ",".join(filter(None, (getattr(namespace, self.dest), value))) or value)
+
+
 def _switch(description: str, value: bool = True) -> dict[str, Any]:
     return {"action": "store_const", "const": value, "help": description}
 
@@ -43,7 +50,7 @@ SETTING_FLAGS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "cache_type_v": (("-ctv", "--cache-type-v"), {"metavar": "TYPE", "help": "type of the V cache (f16)"}),
     "chunks": (
         ("--chunks",),
-        {"type": int, "metavar": "N", "help": "chunks to score (score: all; ladder: 16; else 4)"},
+        {"type": int, "metavar": "N", "help": "chunks to score (score, compare: all; ladder: 16; else 4)"},
     ),
     "step": (("--step",), {"type": int, "metavar": "N", "help": "decode the scored half N tokens at a time"}),
     "ramp": (("--ramp",), _switch("let the steps grow from 1 token to N, again and again")),
@@ -61,11 +68,26 @@ SETTING_FLAGS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "override_tensor": (
         ("-ot", "--override-tensor"),
         {
+            "action": _Joined,
             "metavar": "PATTERN=BUFFER,...",
             "help": "keep these tensors on the CPU or the GPU",
         },
     ),
     "cpu_moe": (("-cmoe", "--cpu-moe"), _switch("keep the experts on the host")),
+    "n_cpu_moe": (
+        ("-ncmoe", "--n-cpu-moe"),
+        {"type": int, "metavar": "N", "help": "those of the first N layers"},
+    ),
+    "override_kv": (
+        ("--override-kv",),
+        {"action": _Joined, "metavar": "KEY=TYPE:VALUE,...", "help": "replace the model's metadata"},
+    ),
+    "mmap": (("--no-mmap",), _switch("read the model into memory, and do not map it", False)),
+    "parse_special": (("--parse-special",), _switch("read special tokens in the text, as of a chat format")),
+    "tensor_split": (
+        ("-ts", "--tensor-split"),
+        {"metavar": "N,N,...", "help": "each GPU's share of the model"},
+    ),
     "split_mode": (
         ("-sm", "--split-mode"),
         {"metavar": "none|layer|row|tensor", "help": "how to split the model over several GPUs (layer)"},
@@ -114,6 +136,12 @@ def _folder(text: str) -> Path:
     return Path(text)
 
 
+def _on_the_hub(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]+/[\w.-]+(:[\w.-]+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not OWNER/REPO or OWNER/REPO:QUANT")
+    return f"hf://{text}" + ":Q4_K_M" * (":" not in text)
+
+
 def _model(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("one model")
     group.add_argument(
@@ -123,6 +151,13 @@ def _model(parser: argparse.ArgumentParser) -> None:
         help="a GGUF file, a safetensors folder, hf://owner/repo[@revision][/file.gguf] or generated://NAME",
     )
     group.add_argument("-m", "--model", dest="model_flag", metavar="MODEL", help="the same")
+    group.add_argument(
+        *("-hf", "--hf-repo"),
+        dest="model_flag",
+        type=_on_the_hub,
+        metavar="OWNER/REPO[:QUANT]",
+        help="a GGUF file of the Hugging Face hub, by its type (Q4_K_M)",
+    )
     group.add_argument(
         "-f", "--file", dest="corpus", metavar="TEXT", help="a text file, `wikitext-2` or `sample`"
     )
@@ -324,6 +359,24 @@ def make_parser() -> argparse.ArgumentParser:
     speed.add_argument("--duration", type=float, metavar="SECONDS", help="how long to time (60)")
     speed.add_argument(
         "--max-slowdown", type=float, metavar="PERCENT", help="fail if anything takes this much longer"
+    )
+
+    compare = command(
+        "compare",
+        "KL divergence of files from the first, or of one build from another",
+        _model,
+        _engine,
+        _reports,
+        _against,
+    )
+    compare.usage = "pplreg compare MODEL [OTHER ...] [options]"
+    compare.add_argument("others", nargs="*", metavar="OTHER", help="the models to hold against MODEL")
+    limits = compare.add_argument_group("limits, beyond which it exits 1")
+    limits.add_argument("--max-kl", type=float, metavar="NATS", help="of the mean divergence")
+    limits.add_argument("--max-kl-p99", type=float, metavar="NATS", help="of its 99th percentile")
+    limits.add_argument("--max-ppl-change", type=float, metavar="PERCENT", help="of perplexity, either way")
+    limits.add_argument(
+        "--min-same-top", type=float, metavar="PERCENT", help="of tokens with the same top token"
     )
 
     ladder = command("ladder", "compare the precisions of a model", _model, _engine, _reports)

@@ -13,6 +13,8 @@ from pplreg.core.runs import RunFailure
 from pplreg.judge import changes, culprits
 from pplreg.report.shared_paths import what_failures_share
 
+_NOT_MERGED = {"score", "locate", "ladder", "compare", "explore"}
+
 
 def _corpora_differ(parts: list[Result]) -> bool:
     """A suite may name several corpora, but each must have been one text throughout."""
@@ -103,7 +105,7 @@ def merge(results: Sequence[Result]) -> Result:
         return _with_speeds(merge(others), timed) if others else _with_speeds(timed[0], timed[1:])
     if len(results) == 1 and results[0].exploration:
         return results[0]
-    if len(results) > 1 and (lone := {r.command for r in results} & {"score", "locate", "ladder", "explore"}):
+    if len(results) > 1 and (lone := {result.command for result in results} & _NOT_MERGED):
         raise PplregError(f"results of `{lone.pop()}` cannot be merged. Report each on its own.")
     by_platform: dict[str | None, list[Result]] = defaultdict(list)
     for result in results:

@@ -27,7 +27,7 @@ def _score(runner: Runner, case: Case, on_batch: Callable[[Trace], None] | None)
     )
 
     def tokenize() -> Array:
-        tokens = prepare.chunks(engine, model, corpus, settings.ctx_size, settings.chunks)
+        tokens = prepare.chunks(engine, model, corpus, settings, settings.chunks)
         engine.release_tokenizer()
         return tokens
 

@@ -193,7 +193,7 @@ class Scored(Finding):
 
 @dataclass(frozen=True)
 class Nonfinite(Finding):
-    where: Literal["rerun", "twin", "node"]
+    where: Literal["rerun", "twin", "node", "divergence"]
     check: Check | None = field(default="run", kw_only=True)
 
     @property
@@ -446,6 +446,19 @@ class BitsDiffer(Finding):
 
     def _details(self) -> dict[str, Any]:
         return {"size": self.reruns.scatter}
+
+
+@dataclass(frozen=True)
+class OverLimit(Finding):
+    """A figure of `compare` is beyond the limit that the user set."""
+
+    name: str
+    figure: float
+    limit: float
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.BEYOND_TOLERANCE
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from pplreg.core import offload, trace_codec
 from pplreg.core.audit import KnownRounding
 from pplreg.core.case import TwinKind
 from pplreg.core.changes import Changes
+from pplreg.core.divergence import Divergence
 from pplreg.core.errors import UsageError
 from pplreg.core.exploration import Exploration
 from pplreg.core.outcomes import Outcome, hides_the_case
@@ -244,7 +245,7 @@ class OpError(Record):
 
 
 class Rung(Record):
-    type: str
+    type: str  # of `compare`, the file's or the build's name
     problem: str | None = None  # set for a broken rung, which is not ranked
     rank: int | None = None  # 1 is nearest to the reference
     reference: bool = False
@@ -260,7 +261,7 @@ class Rung(Record):
     top_token_agreement: float | None = None
 
 
-Command = Literal["check", "refresh", "score", "variance", "locate", "ladder", "speed", "explore"]
+Command = Literal["check", "refresh", "score", "variance", "locate", "ladder", "compare", "speed", "explore"]
 
 Narrowing = Literal["--quick", "--op", "--skip", "interrupted"]
 
@@ -281,6 +282,7 @@ class Result(Record):
     culprits: list[Culprit] = Field(default_factory=list)
     op_errors: list[OpError] = Field(default_factory=list)
     rungs: list[Rung] = Field(default_factory=list)
+    divergences: list[Divergence] | None = later()
     changes: Changes | None = later()
     speeds: list[Speed] | None = later()
     exploration: Exploration | None = later()

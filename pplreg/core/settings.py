@@ -12,6 +12,12 @@ DRAFT = 4  # the tokens that a cache operation decodes and throws away
 _SHIFTING_EVENTS = ("shift", "discard", "divide")
 EVENTS = ("visit", "draft", *_SHIFTING_EVENTS, "copy", "move", "restore", "checkpoint", "reload", "keep")
 _SERVED = frozenset(EVENTS) - {"divide"}  # no server does that, so it must be named
+_METADATA = {
+    "int": r"-?\d{1,18}",
+    "float": r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?",
+    "bool": "true|false",
+    "str": ".*",
+}
 _EXPERTS_ON_HOST = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps=CPU"
 
 
@@ -47,6 +53,11 @@ class Settings:
     traffic_seed: int = 0
     traffic_events: str | None = None  # only these of the seed's events, each as KIND or KIND@NUMBER
     cache_size: int | None = None  # the room for each sequence, where that is more than ctx_size
+    n_cpu_moe: int = 0
+    tensor_split: str | None = None
+    override_kv: str | None = None
+    mmap: bool = True
+    parse_special: bool = False
     ramp: bool = False  # the steps are of 1, 2, 3 and so on up to `step` tokens, and then begin again
 
     def __post_init__(self) -> None:
@@ -63,6 +74,7 @@ class Settings:
             "rope_freq_base": (2, 1e12),
             "yarn_orig_ctx": (1, MAX_CONTEXT),
             "cache_sequence": (0, self.sequences - 1),
+            "n_cpu_moe": (0, 1024),
             "traffic_seed": (0, 1 << 30),
             "cache_size": (self.ctx_size, MAX_CONTEXT),
         }
@@ -90,6 +102,11 @@ class Settings:
         for event in self._named_events:
             if not re.fullmatch(rf"({'|'.join(EVENTS)})(@(0|[1-9]\d*))?", event):
                 raise ValueError(f"traffic_events has {event!r}; choose from {', '.join(EVENTS)}")
+        if self.tensor_split is not None and not (
+            re.fullmatch(r"(\d+\.?\d*[,/])*\d+\.?\d*", self.tensor_split) and any(self.shares)
+        ):
+            raise ValueError("tensor_split takes a share for each GPU, as in 3,1")
+        _ = self.metadata
         for pattern, buffer in self.overrides:
             try:
                 re.compile(pattern)
@@ -103,7 +120,30 @@ class Settings:
         """Patterns of tensor names, each with the buffer for those that it matches."""
         rules = [*(self.override_tensor.split(",") if self.override_tensor else ())]
         rules += [_EXPERTS_ON_HOST] if self.cpu_moe else []
+        layers = "|".join(map(str, range(self.n_cpu_moe)))
+        rules += [rf"blk\.({layers}){_EXPERTS_ON_HOST}"] if layers else []
         return [(pattern, buffer) for pattern, _, buffer in (rule.rpartition("=") for rule in rules)]
+
+    @property
+    def shares(self) -> list[float]:
+        return [float(share) for share in re.split("[,/]", self.tensor_split)] if self.tensor_split else []
+
+    @property
+    def metadata(self) -> list[tuple[str, str, str]]:
+        """The key, the type and the value of each override."""
+        found = []
+        for rule in re.split(r",(?=[\w.-]+=\w+:)", self.override_kv) if self.override_kv is not None else ():
+            parts = re.fullmatch(r"([\w.-]{1,127})=(\w+):(.*)", rule, re.ASCII)
+            if (
+                not parts
+                or not re.fullmatch(_METADATA.get(parts[2], "(?!)"), parts[3])
+                or len(parts[3].encode()) > 127
+            ):
+                raise ValueError(
+                    f"override_kv has {rule!r}. Write KEY=TYPE:VALUE, with the type int, float, bool or str"
+                )
+            found.append((parts[1], parts[2], parts[3]))
+        return found
 
     @property
     def sequences(self) -> int:

@@ -161,29 +161,80 @@ ggml_backend_buffer_type_t pr_buffer_type(const char *name, int gpu) {
     return NULL;
 }
 
-// `overrides` are {pattern, buffer type}, up to one with no pattern.
-struct llama_model *pr_load_model(const char *path, const int *devices, int device_count, int gpu_layers,
-                                  const char *split_mode, int repack, int vocab_only, const void *overrides) {
+struct pr_model_options {
+    const int *devices;
+    int device_count, gpu_layers, repack, mmap, vocab_only;
+    const char *split_mode;
+    const float *shares;    // one for each of MAX_DEVICES, or NULL
+    const void *overrides;  // {pattern, buffer type}, up to one with no pattern
+    const char **metadata;  // the key, the type and the value of each override, up to NULL
+};
+
+static struct llama_model_kv_override *metadata_overrides(const char **texts) {
+    int count = 0;
+    while (texts[3 * count]) count++;
+    struct llama_model_kv_override *all = calloc(count + 1, sizeof *all), *each = all;
+    for (; *texts; texts += 3, each++) {
+        snprintf(each->key, sizeof each->key, "%s", texts[0]);
+        switch (texts[1][0]) {
+            case 'i': each->tag = LLAMA_KV_OVERRIDE_TYPE_INT, each->val_i64 = atoll(texts[2]); break;
+            case 'f': each->tag = LLAMA_KV_OVERRIDE_TYPE_FLOAT, each->val_f64 = atof(texts[2]); break;
+            case 'b': each->tag = LLAMA_KV_OVERRIDE_TYPE_BOOL, each->val_bool = texts[2][0] == 't'; break;
+            default: each->tag = LLAMA_KV_OVERRIDE_TYPE_STR, snprintf(each->val_str, sizeof each->val_str, "%s", texts[2]);
+        }
+    }
+    return all;
+}
+
+struct llama_model *pr_load_model(const char *path, const struct pr_model_options *options) {
     static ggml_backend_dev_t chosen[MAX_DEVICES + 1];  // an empty list, unlike no list, means the CPU alone
-    if (device_count > MAX_DEVICES) device_count = MAX_DEVICES;
-    for (int i = 0; i < device_count; i++) chosen[i] = ggml_backend_dev_get(devices[i]);
+    int device_count = options->device_count > MAX_DEVICES ? MAX_DEVICES : options->device_count;
+    for (int i = 0; i < device_count; i++) chosen[i] = ggml_backend_dev_get(options->devices[i]);
     chosen[device_count] = NULL;
     struct llama_model_params params = llama_model_default_params();
     params.devices = chosen;
-    params.n_gpu_layers = gpu_layers;
-    params.split_mode = strcmp(split_mode, "row") == 0 ? LLAMA_SPLIT_MODE_ROW : LLAMA_SPLIT_MODE_LAYER;
+    params.n_gpu_layers = options->gpu_layers;
+    params.tensor_split = options->shares;
+    params.split_mode = strcmp(options->split_mode, "row") == 0 ? LLAMA_SPLIT_MODE_ROW : LLAMA_SPLIT_MODE_LAYER;
 #ifdef HAS_LLAMA_SPLIT_MODE_TENSOR
-    if (device_count && strcmp(split_mode, "tensor") == 0) params.split_mode = LLAMA_SPLIT_MODE_TENSOR;
+    if (device_count && strcmp(options->split_mode, "tensor") == 0) params.split_mode = LLAMA_SPLIT_MODE_TENSOR;
 #endif
-    params.vocab_only = vocab_only;
+#ifdef HAS_LLAMA_LOAD_MODE_NONE
+    if (!options->mmap) params.load_mode = LLAMA_LOAD_MODE_NONE;
+#else
+    if (!options->mmap) params.use_mmap = false;
+#endif
+    params.vocab_only = options->vocab_only;
     params.progress_callback = on_load_progress;
 #ifdef HAS_use_extra_bufts
-    params.use_extra_bufts = repack;
+    params.use_extra_bufts = options->repack;
 #endif
 #ifdef HAS_tensor_buft_overrides
-    params.tensor_buft_overrides = overrides;
+    params.tensor_buft_overrides = options->overrides;
 #endif
-    return llama_model_load_from_file(path, params);
+    struct llama_model_kv_override *metadata = metadata_overrides(options->metadata);
+    params.kv_overrides = metadata;
+    struct llama_model *model = llama_model_load_from_file(path, params);
+    free(metadata);
+    return model;
+}
+
+static bool own_key_is(struct llama_model *model, const char *key, const char *wanted) {
+    char architecture[64] = "", name[128], value[16];
+    llama_model_meta_val_str(model, "general.architecture", architecture, sizeof architecture);
+    snprintf(name, sizeof name, "%s.%s", architecture, key);
+    return llama_model_meta_val_str(model, name, value, sizeof value) > 0 && strcmp(value, wanted) == 0;
+}
+
+// What the model is, if it does not predict each token from those before it.
+const char *pr_if_no_decoder(struct llama_model *model) {
+    if (llama_model_has_encoder(model) || !llama_model_has_decoder(model)) return "a model with an encoder";
+#ifdef HAS_llama_model_is_diffusion
+    if (llama_model_is_diffusion(model)) return "a diffusion model";
+#endif
+    bool pools = false;
+    for (char way[] = "1"; way[0] <= '9'; way[0]++) pools |= own_key_is(model, "pooling_type", way);
+    return pools || own_key_is(model, "attention.causal", "false") ? "an embedding model" : NULL;
 }
 
 void *pr_load_adapter(struct llama_model *model, const char *path) { return llama_adapter_lora_init(model, path); }
@@ -200,8 +251,8 @@ void pr_vocabulary(struct llama_model *model, struct pr_vocabulary *out) {
                                   llama_vocab_get_add_bos(vocab), llama_vocab_type(vocab) != LLAMA_VOCAB_TYPE_NONE};
 }
 
-int pr_tokenize(struct llama_model *model, const char *text, int length, llama_token *tokens, int capacity) {
-    return llama_tokenize(llama_model_get_vocab(model), text, length, tokens, capacity, true, false);
+int pr_tokenize(struct llama_model *model, const char *text, int length, bool special, llama_token *tokens, int capacity) {
+    return llama_tokenize(llama_model_get_vocab(model), text, length, tokens, capacity, true, special);
 }
 
 int pr_token_text(struct llama_model *model, int token, char *text, int capacity) {
@@ -364,6 +415,13 @@ void pr_close_context(struct pr_context *context) {
     llama_free(context->llama);
     free(context->dirt);
     free(context);
+}
+
+bool pr_has_memory(struct pr_context *context) {
+#ifdef HAS_llama_memory_clear
+    return llama_get_memory(context->llama) != NULL;
+#endif
+    return true;
 }
 
 void pr_clear(struct pr_context *context) {

@@ -11,6 +11,7 @@ from pathlib import Path
 from pplreg.core.backends import GPU_BACKENDS, backend_named
 from pplreg.core.errors import PplregError
 from pplreg.core.records import EngineInfo
+from pplreg.core.settings import Settings
 from pplreg.core.trace import Array
 from pplreg.engine import native
 from pplreg.engine.build.contents import Contents
@@ -170,9 +171,9 @@ class Engine:
                 with self._lock:
                     self._spare.append(self._reader)
 
-    def tokenize(self, model: Path, text: str, needed: int | None) -> Array:
+    def tokenize(self, model: Path, text: str, needed: int | None, settings: Settings) -> Array:
         with self._text_worker() as worker:
-            return worker.tokenize(model, text, needed)
+            return worker.tokenize(model, text, needed, settings)
 
     def spell(self, model: Path, runs: list[list[int]]) -> list[str]:
         with self._text_worker() as worker:

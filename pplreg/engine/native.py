@@ -19,6 +19,7 @@ from pplreg.store.seals import made_and_sealed
 
 _OPTIONAL_API = (
     "GGML_TENSOR_FLAG_COMPUTE",
+    "LLAMA_LOAD_MODE_NONE",
     "LLAMA_SPLIT_MODE_TENSOR",
     "LLAMA_STATE_SEQ_FLAGS_ON_DEVICE",
     "flash_attn_type",
@@ -26,6 +27,7 @@ _OPTIONAL_API = (
     "kv_unified",
     "llama_memory_clear",
     "llama_model_imatrix_data",
+    "llama_model_is_diffusion",
     "llama_n_rs_seq",
     "llama_process",
     "llama_set_adapters_lora",

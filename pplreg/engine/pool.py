@@ -120,7 +120,7 @@ class EnginePool:
                 self._idle.popitem()[0].close()
             self._grant()
 
-    def _has_memory(self, needs: list[Need]) -> bool:
+    def has_memory(self, needs: list[Need]) -> bool:
         return (
             not any(need.alone for need in needs)
             and sum(need.host_bytes for need in needs) <= self.capacity.host_bytes
@@ -132,7 +132,7 @@ class EnginePool:
         return not self._busy or (
             len(together) <= self.capacity.jobs
             and (self.capacity.shares_cores or sum(each.cores for each in together) <= self.capacity.cores)
-            and self._has_memory(together)
+            and self.has_memory(together)
         )
 
     def _lane_has_room(self, need: Need) -> bool:
@@ -170,7 +170,7 @@ class EnginePool:
         """An idle process still holds its model."""
         while self._idle:
             living = [need, *self._busy.values(), *self._idle.values()]
-            if self._has_memory(living) and len(living) <= 2 * self.capacity.jobs + _SPARE_PROCESSES:
+            if self.has_memory(living) and len(living) <= 2 * self.capacity.jobs + _SPARE_PROCESSES:
                 return
             del self._idle[oldest := next(iter(self._idle))]
             oldest.close()

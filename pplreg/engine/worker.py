@@ -13,6 +13,7 @@ from pplreg.core.backends import HIDE_GPUS
 from pplreg.core.errors import PplregError
 from pplreg.core.models import Quantizing
 from pplreg.core.runs import AuditRequest, Job, Run, RunInfo, RunRequest, Usage
+from pplreg.core.settings import Settings
 from pplreg.core.trace import Array, Trace, TraceBuilder
 from pplreg.engine.protocol import Launch
 from pplreg.engine.supervisor import Child, EngineDied
@@ -46,9 +47,9 @@ class Worker(Child):
         super().__init__(launch, {**waiting, **dict(env), **(HIDE_GPUS if on_cpu else injected)}, timeout)
         self.on_cpu, self.env, self.started = on_cpu, env, time.monotonic()
 
-    def tokenize(self, model: Path, text: str, needed: int | None) -> Array:
+    def tokenize(self, model: Path, text: str, needed: int | None, settings: Settings) -> Array:
         with _not_the_kernels("tokenizing", "Check the model's vocabulary and the text, or raise --timeout."):
-            tokens: Array = self.call("tokenize", model, text, needed)
+            tokens: Array = self.call("tokenize", model, text, needed, settings)
         return tokens
 
     def spell(self, model: Path, runs: list[list[int]]) -> list[str]:

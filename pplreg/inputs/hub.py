@@ -1,9 +1,10 @@
-"""Models on the Hugging Face hub: hf://owner/repo[@revision][/file.gguf]."""
+"""Models on the Hugging Face hub: hf://owner/repo[@revision][/file.gguf or :QUANT]."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -12,7 +13,7 @@ from pplreg.inputs.identity import shard_names
 
 # As on the hub, two kinds of ref keep their slashes; any other slash in a revision is written %2F.
 REVISION = r"refs/(?:pr/\d+|convert/\w+)(?=/|$)|[\w.%-]+"
-_ADDRESS = re.compile(rf"hf://([\w.-]+/[\w.-]+)(?:@({REVISION}))?(?:/(.+\.gguf))?/?")
+_ADDRESS = re.compile(rf"hf://([\w.-]+/[\w.-]+)(?:@({REVISION}))?(?:/(.+\.gguf)|:([\w.-]+))?/?")
 _SAFETENSORS_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors"]
 
 
@@ -21,13 +22,14 @@ class HubAddress:
     repo: str
     revision: str | None
     file: str | None
+    quant: str | None = None  # the weight type that the file's name ends in
 
     @staticmethod
     def parse(text: str) -> "HubAddress":
         found = _ADDRESS.fullmatch(text)
         if not found:
             raise UsageError(f"{text} is no hub address. Write hf://owner/repo[@revision][/file.gguf].")
-        return HubAddress(found[1], found[2] and unquote(found[2]), found[3])
+        return HubAddress(found[1], found[2] and unquote(found[2]), found[3], found[4])
 
     @property
     def pinned(self) -> bool:
@@ -59,6 +61,28 @@ def fetch_gguf(address: HubAddress) -> Path:
             hf_hub_download(address.repo, n, revision=address.revision) for n in shard_names(address.file)
         ]
     return Path(paths[0])
+
+
+def fetch_quant(address: HubAddress) -> Path:
+    """As llama.cpp's -hf chooses: by the name's end, in any case, and never a projector."""
+    from huggingface_hub import snapshot_download
+
+    either_case = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in str(address.quant))
+    patterns = [f"*[-._/]{either_case}{end}.gguf" for end in ("", "-?????-of-?????")]
+    with _explained(address):
+        folder = Path(
+            snapshot_download(
+                address.repo, revision=address.revision, allow_patterns=patterns, ignore_patterns="*mmproj*"
+            )
+        )
+    files = (path for path in folder.rglob("*.gguf") if "mmproj" not in path.name)
+    found = [path for path in files if any(fnmatchcase(path.as_posix(), each) for each in patterns)]
+    if not found:
+        raise PplregError(
+            f"{address.repo} has no GGUF file of the type {address.quant}. Name another after the colon, "
+            "or write hf://owner/repo/file.gguf."
+        )
+    return min(found, key=lambda path: (len(path.name), path))
 
 
 def fetch_safetensors(address: HubAddress) -> Path:

@@ -184,6 +184,8 @@ class ModelStore:
         address = hub.HubAddress.parse(name)
         if address.file:
             return hub.fetch_gguf(address)
+        if address.quant:
+            return hub.fetch_quant(address)
         if address.pinned:  # needs no network once it is converted
             return self._converted(
                 label, [address.repo, address.revision], lambda: hub.fetch_safetensors(address)

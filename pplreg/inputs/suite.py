@@ -87,7 +87,9 @@ def make_case(values: Table, where: str) -> Case:
     _refuse_unknown(values, _CASE_KEYS, where)
     _refuse_unknown(_table(values, "tolerance", where), set(Tolerance.model_fields), f"{where}: tolerance")
     settings = {
-        key: value.strip().lower() if isinstance(value, str) and key != "override_tensor" else value
+        key: value.strip().lower()
+        if isinstance(value, str) and key not in ("override_tensor", "override_kv")
+        else value
         for key, value in values.items()
         if key in SETTING_KEYS
     }

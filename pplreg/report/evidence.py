@@ -171,6 +171,10 @@ def evidence(finding: Finding, policy: Policy) -> list[str]:
             return [f"the logits hold a NaN or an infinity from position {place[1]} of chunk {place[0] + 1}"]
         case f.Nonfinite("node"):
             return ["a node inside the graph holds a NaN or an infinity"]
+        case f.Nonfinite("divergence"):
+            return ["its divergence is infinite, as it rules out a token that the reference expects"]
+        case f.OverLimit(name, figure, limit):
+            return [f"{figure:.4g} is beyond --{name.replace('_', '-')} {limit:g}"]
         case f.Nonfinite():
             return [
                 f"{f'the same case with {twin}' if twin else 'a rerun of the same input'} gave a "

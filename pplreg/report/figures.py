@@ -3,12 +3,13 @@
 import unicodedata
 from collections import Counter
 
+from pplreg.core.divergence import Divergence
 from pplreg.core.result import CaseResult, Culprit, Result, Rung, Verdict
 from pplreg.report import changed_code, speeds
 
 RUNG_COLUMNS = (
     "rank",
-    "type",
+    "model",
     "file",
     "host",
     "device",
@@ -17,6 +18,13 @@ RUNG_COLUMNS = (
     "KL",
     "same top",
 )
+
+
+DIVERGENCE_COLUMNS = (
+    *("model", "perplexity ratio", "KL mean", "KL median", "KL 99%", "KL 99.9%", "KL max"),
+    *("Δp mean", "Δp RMS", "same top"),
+)
+DIVERGENCE_LEGEND = "KL is in nats. Δp is the change in the probability of the true token."
 
 
 def printable(text: str) -> str:
@@ -147,4 +155,14 @@ def rung_cells(rung: Rung) -> list[str]:
         "reference" if rung.reference else change(rung.change) + margin,
         "-" if rung.reference else number(rung.kl_divergence, ".3g"),
         "-" if rung.reference else number(rung.top_token_agreement, ".1%"),
+    ]
+
+
+def divergence_cells(found: Divergence) -> list[str]:
+    kl, moved = found.kl, found.probability_change
+    return [
+        found.name,
+        number(found.ppl_ratio, ".5f"),
+        *(number(value, ".3g") for value in (kl.mean, kl.median, kl.p99, kl.p999, kl.max)),
+        *(f"{moved.mean:+.3%}", f"{moved.rms:.3%}", f"{found.same_top:.2%}"),
     ]

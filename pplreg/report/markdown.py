@@ -40,8 +40,7 @@ def _folded(summary: str, body: str) -> str:
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     rule = [
-        ":--" if column in ("case", "verdict", "type", "model", "work", "finding") else "--:"
-        for column in columns
+        ":--" if column in ("case", "verdict", "model", "work", "finding") else "--:" for column in columns
     ]
     table = "\n".join(
         "| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |"
@@ -133,14 +132,15 @@ def _remarks(result: Result) -> list[str]:
 
 
 def _ladder(result: Result) -> list[str]:
-    rows = [
-        [
-            code(cell) if column == "type" else cell
-            for column, cell in zip(figures.RUNG_COLUMNS, cells, strict=True)
-        ]
-        for cells in map(figures.rung_cells, result.rungs)
-    ]
-    return _section("Precisions", _table(figures.RUNG_COLUMNS, rows), block(outline.rung_lines(result)))
+    rungs = [[rank, code(name), *rest] for rank, name, *rest in map(figures.rung_cells, result.rungs)]
+    spreads = [[code(name), *rest] for name, *rest in map(figures.divergence_cells, result.divergences or ())]
+    return _section(
+        "Against the reference",
+        _table(figures.RUNG_COLUMNS, rungs),
+        _table(figures.DIVERGENCE_COLUMNS, spreads),
+        figures.DIVERGENCE_LEGEND * bool(spreads),
+        block(outline.rung_lines(result)),
+    )
 
 
 def render(result: Result) -> str:

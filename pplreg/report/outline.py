@@ -46,7 +46,9 @@ def headline(result: Result) -> str:
         return f"perplexity {figures.number(case.ppl)} ± {figures.number(case.ppl_error, '.5f')}"
     if result.exit_code == 0 and result.rungs:
         broken = sum(rung.problem is not None for rung in result.rungs)
-        return f"{len(result.rungs)} precisions" + (f", {broken} broken" if broken else "")
+        return f"{len(result.rungs)} {'precisions' if result.command == 'ladder' else 'compared'}" + (
+            f", {broken} broken" if broken else ""
+        )
     return figures.tally(result)
 
 

@@ -78,7 +78,7 @@ def _verdict(console: Console, screen: Screen) -> None:
     if result.speeds:
         _table(console, speeds.COLUMNS, map(speeds.cells, result.speeds), {"model", "work", "finding"})
         line(console, speeds.LEGEND, "dim")
-    if result.platform and result.command not in ("score", "ladder") and (rows := screen.rows()):
+    if result.platform and result.command not in ("score", "ladder", "compare") and (rows := screen.rows()):
         _case_table(console, rows)
     _lines(console, [*screen.families(), *remarks, *screen.notes()])
     _lines(
@@ -88,7 +88,12 @@ def _verdict(console: Console, screen: Screen) -> None:
 
 
 def _ladder(console: Console, result: Result) -> None:
-    _table(console, figures.RUNG_COLUMNS, map(figures.rung_cells, result.rungs), {"type"})
+    _table(console, figures.RUNG_COLUMNS, map(figures.rung_cells, result.rungs), {"model"})
+    if result.divergences:
+        _table(
+            console, figures.DIVERGENCE_COLUMNS, map(figures.divergence_cells, result.divergences), {"model"}
+        )
+        line(console, figures.DIVERGENCE_LEGEND)
     for rung in result.rungs:
         line(
             console,
@@ -99,7 +104,7 @@ def _ladder(console: Console, result: Result) -> None:
         ((r.file_bytes or 0, r.kl_divergence, r.type) for r in result.rungs if r.rank and r.kl_divergence),
         reverse=True,
     )
-    if drawn:
+    if len(drawn) > 1:
         low = math.log10(min(divergence for _, divergence, _ in drawn)) - 0.5
         scale = _PLOT_WIDTH / (math.log10(max(divergence for _, divergence, _ in drawn)) - low)
         rows = [
@@ -111,7 +116,7 @@ def _ladder(console: Console, result: Result) -> None:
             for count, divergence, name in drawn
         ]
         title = "KL divergence, on a log scale (shorter is better)"
-        _table(console, ["type", "file", title], rows, {"type", title})
+        _table(console, ["model", "file", title], rows, {"model", title})
 
 
 def _score(console: Console, case: CaseResult) -> None:
@@ -131,7 +136,7 @@ def _score(console: Console, case: CaseResult) -> None:
 
 def show(result: Result, console: Console, verbose: bool = False) -> None:
     """The verdict is also the last line, where a log is read from."""
-    judged = result.command not in ("score", "ladder") or result.exit_code
+    judged = result.command not in ("score", "ladder", "compare") or result.exit_code
     verdict = [(figures.tally(result), STYLES[result.exit_code])] if judged else []
     _lines(console, [*verdict, *((text, "bold") for text in [figures.heading(result)] if text)])
     if result.command == "score" and (provenance := result.cases[0].provenance):

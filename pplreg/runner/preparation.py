@@ -18,6 +18,7 @@ from pplreg.core.once import Once
 from pplreg.core.progress import Progress
 from pplreg.core.result import CorpusSource
 from pplreg.core.runs import Role, Tokens
+from pplreg.core.settings import Settings
 from pplreg.core.trace import Array
 from pplreg.engine.build.contents import Contents
 from pplreg.engine.engine import Engine
@@ -96,14 +97,20 @@ class Preparer:
                 )
         return model
 
-    def chunks(self, engine: Engine, model: Model, corpus: Corpus, size: int, most: int | None) -> Array:
+    def chunks(
+        self, engine: Engine, model: Model, corpus: Corpus, settings: Settings, most: int | None
+    ) -> Array:
         """Up to `most` whole chunks of tokens. Models with the same vocabulary share them."""
-        key, needed = (engine, model.facts.tokenizer, corpus), most * size if most else None
+        size, reading = (
+            settings.ctx_size,
+            Settings(override_kv=settings.override_kv, parse_special=settings.parse_special),
+        )
+        key, needed = (engine, model.facts.tokenizer, corpus, reading), most * size if most else None
         with self._tokenizing:
             tokens, whole = self._tokens.get(key, (None, False))
             if tokens is None or not (whole or (needed and len(tokens) >= needed)):
                 asked = needed and max(needed, DEFAULT_CHUNKS * 512)
-                tokens = engine.tokenize(model.path, corpus.text, asked)
+                tokens = engine.tokenize(model.path, corpus.text, asked, reading)
                 self._tokens[key] = (tokens, asked is None or len(tokens) < asked)
         if corpus.name == FIXED and needed:  # any text is alike to a generated model
             tokens = np.resize(tokens, needed)
@@ -127,9 +134,7 @@ class Preparer:
                 "architecture", f"this engine is older than the architecture {needed}", "Use a newer one."
             )
         settings, corpus, model = case.settings, self.corpus(case), self.model(case)
-        tokens = self.chunks(
-            self._engines(role), model, corpus, settings.ctx_size, settings.chunks or DEFAULT_CHUNKS
-        )
+        tokens = self.chunks(self._engines(role), model, corpus, settings, settings.chunks or DEFAULT_CHUNKS)
         if settings.chunks and len(tokens) < settings.chunks:
             raise PplregError(
                 f"the corpus is too short: it fills {len(tokens)} of {settings.chunks} chunks of "

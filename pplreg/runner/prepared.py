@@ -93,7 +93,15 @@ class PreparedCase:
         job = self.job
         if backend == "cpu":  # these then mean nothing, and would only keep equal runs apart
             job = replace(job, env=tuple(sorted(self.case.env.items())))
-            plain = ("gpu_layers", "kv_offload", "op_offload", "split_mode", "override_tensor", "cpu_moe")
+            plain: tuple[str, ...] = (
+                "gpu_layers",
+                "kv_offload",
+                "op_offload",
+                "split_mode",
+                "override_tensor",
+                "cpu_moe",
+            )
+            plain += ("n_cpu_moe", "tensor_split")
             settings = replace(settings, **{name: getattr(Settings, name) for name in plain})
         return RunRequest(
             self.role,

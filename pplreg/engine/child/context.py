@@ -14,7 +14,7 @@ from pplreg.core.steps import CacheCan, Edit, Step
 from pplreg.core.trace import Array
 from pplreg.engine.child import log
 from pplreg.engine.child.library import ON_NODE, ContextOptions
-from pplreg.engine.child.model import Model
+from pplreg.engine.child.model import Model, no_decoder
 from pplreg.engine.child.nodes import Hook
 
 _CONTEXT_PADDING = 256
@@ -61,6 +61,8 @@ class Context:
         if not self.handle:
             raise log.refusal(log.since(start))
         try:
+            if not self._api.pr_has_memory(self.handle):
+                raise no_decoder(model.path, "a model that reads a whole text at once")
             self._confirm_sizes(options)
             self.flash_attn = log.confirm_context(log.since(start), settings)
             if settings.cache_op == "shift":  # one that cannot may abort on the prompt's positions

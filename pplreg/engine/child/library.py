@@ -12,6 +12,7 @@ from pplreg.engine.child import log
 from pplreg.engine.protocol import Device, Inventory, Launch, backend_of
 
 POINTER, TEXT, INT = c.c_void_p, c.c_char_p, c.c_int
+MOST_DEVICES = 64
 ON_TEXT = c.CFUNCTYPE(None, TEXT)
 ON_NODE = c.CFUNCTYPE(c.c_bool, POINTER, c.c_bool, POINTER)
 
@@ -41,6 +42,17 @@ class QuantizeOptions(c.Structure):
 
 class Override(c.Structure):
     _fields_ = (("pattern", TEXT), ("buffer", POINTER))
+
+
+class ModelOptions(c.Structure):
+    _fields_ = (
+        ("devices", c.POINTER(INT)),
+        *_fields(INT, "device_count gpu_layers repack mmap vocab_only"),
+        ("split_mode", TEXT),
+        ("shares", c.POINTER(c.c_float)),
+        ("overrides", c.POINTER(Override)),
+        ("metadata", c.POINTER(TEXT)),
+    )
 
 
 class ContextOptions(c.Structure):
@@ -98,10 +110,12 @@ _BRIDGE: dict[str, tuple[Any, ...]] = {
     "pr_quantize": (INT, TEXT, TEXT, POINTER),
     "pr_buffer_type": (POINTER, TEXT, INT),
     "pr_load_adapter": (POINTER, POINTER, TEXT),
-    "pr_load_model": (POINTER, TEXT, POINTER, INT, INT, TEXT, INT, INT, POINTER),
+    "pr_load_model": (POINTER, TEXT, POINTER),
+    "pr_if_no_decoder": (TEXT, POINTER),
+    "pr_has_memory": (c.c_bool, POINTER),
     "pr_free_model": (None, POINTER),
     "pr_vocabulary": (None, POINTER, POINTER),
-    "pr_tokenize": (INT, POINTER, TEXT, INT, POINTER, INT),
+    "pr_tokenize": (INT, POINTER, TEXT, INT, c.c_bool, POINTER, INT),
     "pr_token_text": (INT, POINTER, INT, POINTER, INT),
     "pr_open_context": (POINTER, POINTER, POINTER, POINTER),
     "pr_close_context": (None, POINTER),

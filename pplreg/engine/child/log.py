@@ -105,6 +105,11 @@ def confirm_load(log: str, settings: Settings, backend: str) -> tuple[int, int]:
     """Return the layers offloaded and the layers in all, the output layer included."""
     if not settings.repack and repacked(log):
         raise mismatch("repack", "false", "repacked weights")
+    for key, _, _ in settings.metadata:
+        if not re.search(rf"Using metadata override .*'{re.escape(key)}'", log):
+            raise PplregError(f"the engine did not use the override of {key}. Check its name and its type.")
+    if not settings.mmap and "CPU_Mapped" in log:
+        raise mismatch("mmap", "false", "a mapped file")
     if backend == "cpu":
         if strangers := _buffer_backends(log, "model") - {"cpu", "blas"}:
             raise mismatch("backend", "cpu", ", ".join(sorted(strangers)))

@@ -11,10 +11,16 @@ from pplreg.core.errors import PplregError
 from pplreg.core.settings import Settings
 from pplreg.core.trace import Array
 from pplreg.engine.child import log
-from pplreg.engine.child.library import Library, Override, Vocabulary
+from pplreg.engine.child.library import MOST_DEVICES, Library, ModelOptions, Override, Vocabulary
 from pplreg.engine.protocol import Device
 
 _ALL_LAYERS = 9999  # older engines do not read -1 as "all"
+
+
+def no_decoder(path: Path, kind: str) -> PplregError:
+    return PplregError(
+        f"{path} is {kind}, and has no perplexity. Name a causal decoder, which predicts each next token."
+    )
 
 
 class Model:
@@ -34,20 +40,30 @@ class Model:
         layers = settings.gpu_layers if settings.gpu_layers >= 0 else _ALL_LAYERS
         self._overrides = self._placed(settings) if gpus and settings.overrides else None
         self._adapters: dict[Path, int] = {}
-        start = log.mark()
-        self.handle = library.api.pr_load_model(
-            os.fsencode(path),
-            (c.c_int * len(gpus))(*(gpu.index for gpu in gpus)),
-            len(gpus),
-            layers if gpus else 0,
-            settings.split_mode.encode(),
-            settings.repack,
-            vocab_only,
-            self._overrides,
+        self._parse_special, shares = settings.parse_special, settings.shares if gpus else []
+        if len(shares) > len(gpus):
+            raise PplregError(f"tensor_split has {len(shares)} shares for {len(gpus)} GPUs. Give fewer.")
+        metadata = [text.encode() for rule in settings.metadata for text in rule]
+        self._options = ModelOptions(
+            devices=(c.c_int * len(gpus))(*(gpu.index for gpu in gpus)),
+            device_count=len(gpus),
+            gpu_layers=layers if gpus else 0,
+            repack=settings.repack,
+            mmap=settings.mmap,
+            vocab_only=vocab_only,
+            split_mode=settings.split_mode.encode(),
+            shares=(c.c_float * MOST_DEVICES)(*shares) if shares else None,
+            overrides=self._overrides,
+            metadata=(c.c_char_p * (len(metadata) + 1))(*metadata),
         )
+        start = log.mark()
+        self.handle = library.api.pr_load_model(os.fsencode(path), c.byref(self._options))
         self.log = log.since(start)
         if not self.handle:
             raise log.load_refusal(self.log, path)
+        if not vocab_only and (kind := library.api.pr_if_no_decoder(self.handle)):
+            self.close()
+            raise no_decoder(path, kind.decode())
         self.vocabulary = Vocabulary()
         library.api.pr_vocabulary(self.handle, c.byref(self.vocabulary))
 
@@ -82,10 +98,11 @@ class Model:
             )
         data = text.encode()
         tokens = np.empty(len(data) + 16, np.int32)
-        count = self.library.api.pr_tokenize(self.handle, data, len(data), tokens.ctypes.data, tokens.size)
+        given = (self.handle, data, len(data), self._parse_special)
+        count = self.library.api.pr_tokenize(*given, tokens.ctypes.data, tokens.size)
         if count < 0:  # a vocabulary that spells a space with several bytes can need more
             tokens = np.empty(-count, np.int32)
-            count = self.library.api.pr_tokenize(self.handle, data, len(data), tokens.ctypes.data, -count)
+            count = self.library.api.pr_tokenize(*given, tokens.ctypes.data, -count)
         return tokens[:count].copy()
 
     def spell(self, tokens: Sequence[int]) -> str:

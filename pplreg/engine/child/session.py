@@ -57,7 +57,7 @@ class Session:
         self._loaded: object = None
         self._contexts: list[Context] = []
         self._host_threads, self._signs_from = 1, 0
-        self._vocabulary: tuple[Path, Model] | None = None
+        self._vocabulary: tuple[object, Model] | None = None
         self._free_before: int | None = None
 
     def beat(self) -> None:
@@ -72,19 +72,19 @@ class Session:
     def quantize(self, task: Quantizing, threads: int) -> None:
         quantizing.quantize(self.library, task, threads)
 
-    def _vocabulary_of(self, path: Path) -> Model:
-        if not self._vocabulary or self._vocabulary[0] != path:
-            loaded = Model(self.library, path, Settings(), [], vocab_only=True)
+    def _vocabulary_of(self, path: Path, settings: Settings) -> Model:
+        if not self._vocabulary or self._vocabulary[0] != (path, settings):
+            loaded = Model(self.library, path, settings, [], vocab_only=True)
             if self._vocabulary:
                 self._vocabulary[1].close()
-            self._vocabulary = (path, loaded)
+            self._vocabulary = ((path, settings), loaded)
         return self._vocabulary[1]
 
-    def tokenize(self, path: Path, text: str, needed: int | None) -> Array:
-        return tokenizing.tokenize(self._vocabulary_of(path).tokenize, text, needed)
+    def tokenize(self, path: Path, text: str, needed: int | None, settings: Settings) -> Array:
+        return tokenizing.tokenize(self._vocabulary_of(path, settings).tokenize, text, needed)
 
     def spell(self, path: Path, runs: Sequence[Sequence[int]]) -> list[str]:
-        return [self._vocabulary_of(path).spell(run) for run in runs]
+        return [self._vocabulary_of(path, Settings()).spell(run) for run in runs]
 
     def _load(self, job: Job, measure_memory: bool) -> Model:
         settings = job.settings
@@ -96,6 +96,7 @@ class Session:
             settings.split_mode,
             settings.repack,
             settings.overrides,
+            (settings.tensor_split, settings.override_kv, settings.mmap),
         )
         if self._model and self._loaded == wanted:
             return self._model
