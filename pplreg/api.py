@@ -10,6 +10,7 @@ from pplreg.commands import explore as exploring
 from pplreg.commands import ladder as laddering
 from pplreg.commands import locate as locating
 from pplreg.commands import refresh as refreshing
+from pplreg.commands import repro as reproducing
 from pplreg.commands import score as scoring
 from pplreg.commands import speed as timing
 from pplreg.commands import variance as hunting
@@ -113,12 +114,26 @@ def speed(
     *,
     duration: float | None = None,
     max_slowdown: float | None = None,
+    depth: int | Sequence[int] | None = None,
     **options: Any,
 ) -> Result:
     """Time the engine beside the one that `against` names, in `speeds`."""
     runner, chosen = _prepare(None, {"model": model, **options})
     with runner:
-        return timing.speed(runner, chosen if model else None, duration, max_slowdown)
+        return timing.speed(
+            runner,
+            chosen if model else None,
+            duration,
+            max_slowdown,
+            [depth] if isinstance(depth, int) else depth,
+        )
+
+
+def repro(result: Result, output: Name = reproducing.DEFAULT_FOLDER, **options: Any) -> Path:
+    """Write the folder that shows a failure of the result without pplreg."""
+    with Runner(reproducing.options_for(result, **options)) as runner:
+        reproducing.repro(runner, result, Path(output))
+    return Path(output)
 
 
 def compare(model: Name, *others: Name, **options: Any) -> Result:

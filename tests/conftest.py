@@ -91,9 +91,9 @@ def cli(capsys, tmp_path, monkeypatch):
     def run(command, *arguments, fault=None):
         words, output = [command, *map(str, arguments)], tmp_path / "last.json"
         output.unlink(missing_ok=True)
-        if command not in ("report", "init", "list", "cache") and "--backend" not in words:
+        if command not in ("report", "init", "list", "cache", "repro") and "--backend" not in words:
             words += ["--backend", "cpu"]
-        if command not in ("doctor", "init", "list", "cache") and "--json" not in words:
+        if command not in ("doctor", "init", "list", "cache", "repro") and "--json" not in words:
             words += ["--json", str(output)]
         with monkeypatch.context() as patch:
             if fault:

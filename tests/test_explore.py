@@ -14,12 +14,10 @@ from conftest import misspell
 
 from pplreg.commands.explore.backlog import Backlog, FailingDraw
 from pplreg.commands.explore.draws import case_of, draws
-from pplreg.core.result import CaseResult, Verdict
 from pplreg.engine.supervisor import EngineDied, failure_of
 from pplreg.inputs.known_faults import known_faults, meets
 from pplreg.inputs.zoo import space
 from pplreg.inputs.zoo.generate import generate
-from pplreg.report import issue
 from pplreg.search import shrinking
 
 
@@ -59,22 +57,11 @@ def test_a_model_of_gigabytes_is_no_valid_draw():
     assert case_of(large | {"experts": 4}) and not case_of(large | {"experts": 32})
 
 
-def test_the_report_of_a_crash_in_a_twin_gives_that_twins_command():
-    case = case_of({"model": "llama"})
-    record = CaseResult.model_construct(verdict=Verdict.CRASHED)
-    own, twin = (issue.with_llama_cpp(case, record, "text", twin)[1] for twin in (None, "cpu"))
-    assert "--device none" in twin and "--device" not in own
-
-
-def test_the_report_has_small_batches_for_steps_only_where_those_fail_too(cli, drawing):
+def test_small_ubatches_stand_in_for_steps_where_they_fail_too(cli, drawing):
     """QRWKV6's fault takes two tokens of each sequence in a batch, which the steps' prompt has."""
     drawing({"model": "qrwkv6", "step": 1, "sequences": 2})
     (found,) = cli("explore", "--duration", 1, "--jobs", 1).json["exploration"]["discoveries"]
     assert re.findall(r" -ub (\d+)", Path(found["report"]).read_text()) == ["4", "512"]
-    stepwise = issue.with_llama_cpp(
-        case_of({"model": "llama", "step": 1}), CaseResult.model_construct(), "", None
-    )
-    assert "llama-perplexity -m" not in str(stepwise)
 
 
 def test_most_draws_keep_what_is_favoured():
@@ -119,7 +106,8 @@ def test_a_finding_is_shrunk_told_once_and_replays(cli, faulty, drawing):
     (found,) = done.json["exploration"]["discoveries"]
     assert (done.code, found["cause"], found["trigger"]) == (1, "SWIGLU is wrong", "model=llama hidden=333")
     assert (
-        "width=64" in Path(found["suite"]).read_text() and Path(found["suite"]).with_suffix(".gguf").is_file()
+        "width=64" in Path(found["suite"]).read_text()
+        and Path(found["report"]).with_name("model.gguf").is_file()
     )
     assert all(
         words in Path(found["report"]).read_text()
@@ -167,15 +155,11 @@ def test_a_full_disk_is_not_the_engines_refusal(cli, drawing, monkeypatch):
     assert done.code == 125 and done.json["exploration"]["judged"] and "No space left" in done.out
 
 
-def test_the_users_own_text_stays_and_a_finding_outlives_its_files(cli, faulty, drawing):
+def test_a_finding_outlives_its_files(cli, faulty, drawing):
     drawing({"model": "llama", "hidden": 333, "layers": 2})
     options = ["explore", "--engine", faulty, "--duration", 1, "--jobs", 1, "-o"]
-    Path("mine").mkdir()
-    Path("mine/sample.txt").write_text("mine")
-    (found,) = cli(*options, "mine", fault="odd-rows").json["exploration"]["discoveries"]
-    text = re.search(r" -f (\S+)", Path(found["report"]).read_text())[1]
-    assert Path("mine/sample.txt").read_text() == "mine" != Path("mine", text).read_text()
-    lost = cli(*options, "mine/sample.txt/below", fault="odd-rows")
+    Path("mine").write_text("mine")
+    lost = cli(*options, "mine/below", fault="odd-rows")
     assert lost.code == 1 and "SWIGLU is wrong" in lost.out and "were not all written" in lost.out
 
 

@@ -32,7 +32,9 @@ def exit_code(*words):
     return stop.value.code
 
 
-@pytest.mark.parametrize("command", [[], ["report", "r.json"], ["init", "m.gguf"], *([x] for x in COMMANDS)])
+@pytest.mark.parametrize(
+    "command", [[], ["report", "r.json"], ["repro", "r.json"], ["init", "m.gguf"], *([x] for x in COMMANDS)]
+)
 def test_an_unknown_flag_is_refused_by_name(command, capsys):
     for flag in UNKNOWN:
         for words in ([flag, "1"], ["--help", flag]):

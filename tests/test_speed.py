@@ -59,12 +59,24 @@ def test_a_slowdown_fails_its_own_regime_and_joins_a_check(cli, suite, faulty):
     assert "of different builds" in cli("report", "other.json", "speed.json").err
 
 
+def test_an_op_is_timed_alone_and_at_a_depth(cli, faulty):
+    words = [*MODEL, "--engine", faulty, "--against", "bundled", "-d", "0,100", "--op", "rope"]
+    done = cli("speed", *words, "--max-slowdown", 500000, fault="slow")
+    rows = {(x["regime"], x.get("depth"), x.get("op")): x for x in done.json["speeds"]}
+    assert done.code == 0 and len(rows) == 12 and "generation at depth 100, ROPE alone" in done.out
+    alone, whole = rows["generation", 100, "ROPE"], rows["generation", 100, None]
+    assert alone["ratio"] < whole["ratio"] < 0.8 and alone["share"] > 0.3
+    assert {row["rounds"] for row in rows.values()} == {4}  # none was still open
+    assert "does not run SSM_SCAN" in cli("speed", *words, "--op", "ssm_scan").err
+
+
 @pytest.mark.parametrize(
     ("words", "told"),
     [
         ([], "--against"),
         (["--against", "bundled", "--max-slowdown", -1], "a percentage"),
         (["--duration", 0], "over 0"),
+        (["-d", "4k"], "no list of numbers"),
     ],
 )
 def test_wrong_options(cli, words, told):

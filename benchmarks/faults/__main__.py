@@ -25,6 +25,7 @@ from benchmarks.faults import (
     subtle,
 )
 from benchmarks.faults.planting import Bug, Change
+from pplreg.store.files import cache_dir
 
 # The second half was written after the thresholds were fixed.
 GROUPS = {
@@ -47,7 +48,7 @@ TOOLS = ("pplreg", *peers.NAMES)
 PLAIN_RULES = (0.01, 0.02)
 LOCATE_TARGET = 0.9
 PARTS = ["gate", "gate-elsewhere", "bugs", "cost", "explore", "edits", "quick", "quick-bugs"]
-PARTS += ["variance", "locate", "locate-beside"]
+PARTS += ["variance", "locate", "locate-beside", "repro"]
 
 
 @cache
@@ -141,6 +142,7 @@ def _arguments() -> argparse.Namespace:
     bugs = parser.add_argument_group("for the real bugs")
     bugs.add_argument("--backend", choices=("cpu", "cuda"), default="cpu", help="whose bugs to run")
     bugs.add_argument("--engine", type=Path, help="a ready build of the planted source")
+    bugs.add_argument("--sound", default="bundled", help="a build of the unchanged source, for `repro`")
     bugs.add_argument("--tool", choices=TOOLS, action="append", help="run only this one; may be repeated")
     bugs.add_argument("--seed", type=int, default=0, help="of `explore`")
     bugs.add_argument("-k", dest="select", action="append", default=[], help="run only these cases")
@@ -165,13 +167,15 @@ def main() -> int:
         met.append(quick.report_time())
     if "quick-bugs" in parts:
         met.append(quick.report_bugs([bug for bug in BUGS if bug.name in names and bug.backend == "cpu"]))
-    if {"bugs", "cost", "explore"} & set(parts):
+    if {"bugs", "cost", "explore", "repro"} & set(parts):
         engine = arguments.engine or (built("-DGGML_CUDA=ON") if arguments.backend == "cuda" else built())
         bench = real_bugs.Bench(engine, arguments.backend, tuple(arguments.select))
         own = [bug for bug in BUGS if bug.name in names and bug.backend == bench.backend]
         met += report_bugs(own, bench, names, arguments.tool or TOOLS) if "bugs" in parts else []
         met += [cost.report(engine, bench.backend)] if "cost" in parts else []
         met += [real_bugs.report_explore(own, bench, arguments.seed)] if "explore" in parts else []
+        if "repro" in parts:
+            met.append(real_bugs.report_repro(own, bench, arguments.sound, cache_dir("faults") / "repro"))
     if "variance" in parts:
         met.append(report_variance(chosen, built()))
     for part, beside in (("locate", ()), ("locate-beside", hunts.BESIDE)):

@@ -1,6 +1,7 @@
 """Runs the default suite against the shipped baselines on each real bug, beside llama.cpp's own tests."""
 
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -10,10 +11,13 @@ import pplreg
 from benchmarks.faults import peers
 from benchmarks.faults.gate import GENERATED, SUITE
 from benchmarks.faults.planting import Bug, Change, switched_on
+from pplreg.commands import repro
 from pplreg.commands.check import check
 from pplreg.commands.explore.bench import Bench as Judge
 from pplreg.commands.explore.failures import failures
 from pplreg.commands.gate import Gate
+from pplreg.core.errors import PplregError
+from pplreg.core.exhibit import Exhibit
 from pplreg.core.exploration import Discovery
 from pplreg.core.result import Result
 from pplreg.inputs.suite import load_suite
@@ -131,6 +135,33 @@ def report_explore(bugs: Sequence[Bug], bench: Bench, seed: int) -> bool:
         )
     print(f"explore found {found} of {len(bugs)}")
     return found >= _EXPLORE_TARGET * len(bugs)
+
+
+def report_repro(bugs: Sequence[Bug], bench: Bench, sound: str | Path, folder: Path) -> bool:
+    """`sound` is a build without the switches. A folder works if something in it showed the bug."""
+    print(f"\nrepro, on {bench.backend}; the folders are in {folder}")
+    caught = working = 0
+    for bug in bugs:
+        with switched_on(bug.name):
+            if (result := bench.check()).exit_code != 1:
+                continue
+            started = time.monotonic()
+            try:
+                with Runner(repro.options_for(result, against=sound)) as runner:
+                    exhibits = repro.repro(runner, result, folder / bug.name)
+                told = "; ".join(
+                    f"{_tool(each)}: {', '.join(gave for _, gave in each.rows)}" for each in exhibits
+                )
+            except PplregError as error:
+                exhibits, told = [], f"MISSED: {error}"
+        caught, working = caught + 1, working + bool(exhibits)
+        print(f"{bug.name:30}{time.monotonic() - started:4.0f} s  {told}", flush=True)
+    print(f"repro wrote a working folder for {working} of the {caught} bugs that the gate caught")
+    return working == caught
+
+
+def _tool(exhibit: Exhibit) -> str:
+    return next(word for word in exhibit.commands[-1].split() if "=" not in word and word != "env")
 
 
 def report_change(change: Change, bench: Bench) -> bool:

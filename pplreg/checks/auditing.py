@@ -31,7 +31,7 @@ def _shortened(request: RunRequest) -> RunRequest:
     return replace(request, job=replace(request.job, settings=settings), tokens=tokens)
 
 
-def _request(request: RunRequest, sample: Sample) -> AuditRequest:
+def audit_request(request: RunRequest, sample: Sample) -> AuditRequest:
     request = replace(request, batches=request.batches[:1], census=False, nudge=None)
     work = request.model.parameters * len(request.batches[0]) * request.job.settings.ctx_size
     if request.job.backend == "cpu" and work > _DEAR and not (sample.effort > 1 and request.model.small):
@@ -64,7 +64,7 @@ def audit(trial: Trial, request: RunRequest, sample: Sample) -> list[Finding]:
     """The audit itself, and then each kind of op that is beyond its limits."""
     if request.job.settings.split_mode == "tensor":
         return [NotAudited()]
-    found = trial.executor.audit(asked := _request(request, sample))
+    found = trial.executor.audit(asked := audit_request(request, sample))
     if isinstance(found, RunFailure):
         return [Interrupted(found, check="ops")]
     slack = trial.prepared.case.tolerance.ops or 1

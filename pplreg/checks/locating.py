@@ -135,7 +135,7 @@ class _Locator:
         found = []
         for group, (now, then) in sorted(grown.items(), key=lambda item: -item[1][0]):
             worst = max((r for r in own.readings if r.group == group), key=lambda r: r.deviation.error)
-            finding = f"it is off exact arithmetic by {now:.1g} of its size, and by {then:.1g} on {name}"
+            finding = f"its relative error against float64 is {now:.1g}, and {then:.1g} on {name}"
             found += [culprits.culprit(node, finding) for node in worst.nodes if now > _FAR_FURTHER * then]
         return found
 

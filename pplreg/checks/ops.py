@@ -19,7 +19,8 @@ def beside_baseline(trial: Trial) -> list[Finding]:
         theirs = audit(trial.against, trial.against.prepared.request(), QUICK)[0]
         if isinstance(theirs, Audited):
             before = ops.roundings(theirs.audit)
-            found = replace(found, more_exact=ops.more_exact(found.audit, theirs.audit))
+            gains = ops.more_exact(found.audit, theirs.audit)
+            found = replace(found, more_exact=gains, errors_before=ops.errors(theirs.audit))
         elif theirs.kind is Kind.ERROR:  # so a product's error was compared with nothing
             wrong.append(theirs)
     grown, methods = ops.changes(found.audit, before or {}, trial.prepared.case.tolerance.ops or 1)

@@ -79,7 +79,7 @@ def _measure(arguments: Namespace, runner: Runner, suite: Suite | None) -> Resul
     if arguments.command == "speed":
         from pplreg.commands.speed import speed
 
-        return speed(runner, suite, arguments.duration, arguments.max_slowdown)
+        return speed(runner, suite, arguments.duration, arguments.max_slowdown, arguments.depth)
     if suite is None:
         from pplreg.commands.explore import explore
 
@@ -158,6 +158,25 @@ def _doctor(arguments: Namespace) -> int:
     return exit_code(*(PplregError(line.text) for line in lines if line.problem))
 
 
+def _repro(arguments: Namespace) -> int:
+    from pplreg.commands import repro
+
+    saved, folder = load_result(arguments.result), arguments.output or repro.DEFAULT_FOLDER
+    given = _options(arguments, []).model_dump(exclude_defaults=True)
+    with TerminalProgress() as progress, Runner(repro.options_for(saved, **given), progress) as runner:
+        exhibits = repro.repro(runner, saved, folder)
+    console = terminal.make_console()
+    for each in exhibits:
+        terminal.line(console, each.title, "bold")
+        for text in (
+            *(f"  $ {command}" for command in each.commands),
+            *(f"  {a}: {b}" for a, b in each.rows),
+        ):
+            terminal.line(console, text)
+    terminal.line(console, f"wrote {folder}; its README.md is for an issue or a pull request")
+    return exit_code()
+
+
 def _deliver(result: Result, arguments: Namespace, paths: dict[str, Path], *raised: BaseException) -> int:
     """A report that cannot be written spoils a pass, but never hides a failure."""
     errors: list[Exception] = [*saving.save(result, paths)]
@@ -176,6 +195,8 @@ def _deliver(result: Result, arguments: Namespace, paths: dict[str, Path], *rais
 def run(arguments: Namespace) -> int:
     if arguments.command == "doctor":
         return _doctor(arguments)
+    if arguments.command == "repro":
+        return _repro(arguments)
     if arguments.command == "cache":
         from pplreg.commands.cache import cache
 

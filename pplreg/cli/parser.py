@@ -136,6 +136,12 @@ def _folder(text: str) -> Path:
     return Path(text)
 
 
+def _counts(text: str) -> list[int]:
+    if not re.fullmatch(r"\d+(,\d+)*", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is no list of numbers, such as 0,4096")
+    return list(map(int, text.split(",")))
+
+
 def _on_the_hub(text: str) -> str:
     if not re.fullmatch(r"[\w.-]+/[\w.-]+(:[\w.-]+)?", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not OWNER/REPO or OWNER/REPO:QUANT")
@@ -356,6 +362,14 @@ def make_parser() -> argparse.ArgumentParser:
     speed = command(
         "speed", "the speed of two builds, as a ratio with an interval", _model, _engine, _reports, _against
     )
+    speed.add_argument(
+        *("-d", "--depth"),
+        type=_counts,
+        action="extend",
+        metavar="N,...",
+        help="time with so many tokens already in the cache (0)",
+    )
+    speed.add_argument("--op", action="append", metavar="NAME", help="time this op by itself too")
     speed.add_argument("--duration", type=float, metavar="SECONDS", help="how long to time (60)")
     speed.add_argument(
         "--max-slowdown", type=float, metavar="PERCENT", help="fail if anything takes this much longer"
@@ -381,6 +395,12 @@ def make_parser() -> argparse.ArgumentParser:
 
     ladder = command("ladder", "compare the precisions of a model", _model, _engine, _reports)
     ladder.add_argument("--types", metavar="A,B,...", help="F32,BF16,F16,Q8_0,Q6_K,Q4_K_M,Q4_0")
+
+    repro = command("repro", "shrink a saved failure into files that need no pplreg", _engine, _against)
+    repro.usage = "pplreg repro RESULT [options]"
+    repro.add_argument("result", type=Path, metavar="RESULT", help="a file that --json wrote")
+    repro.add_argument("-k", dest="select", action="append", metavar="PATTERN", help="which failing case")
+    repro.add_argument("-o", "--output", type=_folder, metavar="DIR", help="(./pplreg-repro)")
 
     report = command("report", "render and merge saved results", _reports)
     report.add_argument("results", type=Path, nargs="+", metavar="RESULT", help="files that --json wrote")

@@ -8,6 +8,7 @@ from pplreg.checks.trial import Extent
 from pplreg.commands import by_op, coverage
 from pplreg.commands.each_case import each_case
 from pplreg.commands.gate import Gate
+from pplreg.commands.verdicts import reproducing
 from pplreg.core.backends import backend_named
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError, UsageError
@@ -59,7 +60,9 @@ def _search_one_case(gate: Gate, failed: Sequence[CaseResult]) -> list[str]:
     trial, findings, _ = gate.reopened(name)
     patient = bool(gate.runner.options.timeout)
     found = locating.locate(trial, list(each_finding(findings)), Budget(_SEARCH_SECONDS), patient=patient)
-    searchable[name].culprits = found.culprits or None
+    if found.culprits:
+        searchable[name].culprits = found.culprits
+        searchable[name].next_command = reproducing(gate.runner.options, name)
     return [] if found.culprits else [": ".join([f"a short search of {name} named no op", *found.notes[-1:]])]
 
 
@@ -89,6 +92,7 @@ def _first_run(gate: Gate, result: Result) -> list[str]:
 def check(runner: Runner, suite: Suite, gate: Gate | None = None) -> Result:
     gate = gate or CoveringGate(runner, suite)
     result = each_case(runner, "check", suite, gate)
+    result.repeat = [runner.options.whole_command("check")]
     if gate.spared and "--quick" not in (result.partial or ()):  # though it has left out no case
         result.partial, result.suite_size = [*(result.partial or ()), "--quick"], len(suite.cases)
     if isinstance(gate, CoveringGate) and gate.reach:

@@ -44,6 +44,7 @@ class Side:
 
     name: str  # of its case
     rung: Rung
+    case: Case
     model: Model | None = None
     role: Role = Role.TESTED
     findings: list[Finding] = field(default_factory=list)
@@ -189,11 +190,9 @@ def result_of(runner: Runner, command: Command, suite: Suite, sides: Sequence[Si
     return Result(
         command=command,
         suite=suite.name,
-        platform=runner.engines.tested.platform,
-        engine=runner.engines.tested.info,
-        against=runner.engines.against.info if runner.engines.against else None,
+        **runner.described(),
         notes=runner.notes,
-        cases=[plain_record(side.name, *side.findings) for side in sides],
+        cases=[plain_record(side.name, *side.findings, case=side.case) for side in sides],
         rungs=rungs,
         divergences=[side.divergence for side in sides if side.divergence],
     )
@@ -207,9 +206,8 @@ def _files(runner: Runner, case: Case, names: Sequence[str]) -> list[Side]:
     labels, sides = [name.rstrip("/").rpartition("/")[2] for name in names], []
     for number, (name, short) in enumerate(zip(names, labels, strict=True), 1):
         label = short + f" ({number})" * (labels.count(short) > 1)
-        sides.append(
-            Side(label, Rung(type=label), runner.prepare.model(case.model_copy(update={"model": name})))
-        )
+        own = case.model_copy(update={"id": label[:120].strip(), "model": name})
+        sides.append(Side(label, Rung(type=label), own, runner.prepare.model(own)))
     first, *others = (_vocabulary(side.model) for side in sides if side.model)
     if stranger := next((side for side, own in zip(sides[1:], others, strict=True) if own != first), None):
         raise PplregError(
@@ -222,7 +220,9 @@ def _files(runner: Runner, case: Case, names: Sequence[str]) -> list[Side]:
 def _builds(runner: Runner, case: Case) -> list[Side]:
     runner.engines.refuse_one_engine_twice()
     names = {Role.AGAINST: "the reference build", Role.TESTED: "the tested build"}
-    return [Side(name, Rung(type=name), runner.prepare.model(case), role) for role, name in names.items()]
+    return [
+        Side(name, Rung(type=name), case, runner.prepare.model(case), role) for role, name in names.items()
+    ]
 
 
 def compare(runner: Runner, suite: Suite, others: Sequence[str], limits: DivergenceLimits) -> Result:

@@ -25,13 +25,10 @@ class Examiner(Protocol):
 
 
 def _start_engines(runner: Runner) -> dict[str, object]:
-    engine = runner.engines.tested
-    started: dict[str, object] = {"platform": engine.platform, "engine": engine.info}
     runner.confirm_backend()
     if against := runner.engines.against:
         _ = against.backend  # refuses a backend that it lacks
-        started["against"] = against.info
-    return started
+    return runner.described()
 
 
 def _in_order(

@@ -1,6 +1,5 @@
 """Starts a suite for a team's own models."""
 
-import json
 import os
 import shlex
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 from pplreg.core.errors import UsageError
 from pplreg.inputs import models
 from pplreg.inputs.identity import model_facts
-from pplreg.inputs.suite import single_case
+from pplreg.inputs.suite import as_toml, single_case
 from pplreg.store.files import write_together
 
 _TEMPLATE = """\
@@ -41,10 +40,6 @@ matrix.step = [1, 4]
 """
 
 
-def _toml(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 def _address(name: str, folder: Path) -> str:
     if not models.is_local(name):
         return name
@@ -66,9 +61,9 @@ def init(names: Sequence[str], quantize: str | None, path: Path) -> str:
             name, path.absolute().parent
         )
     text = _TEMPLATE.format(
-        models="\n".join(f"{_toml(alias)} = {_toml(address)}" for alias, address in aliases.items()),
-        quantize=f"quantize = {_toml(case.quantize)}\n" if quantize else "",
-        names=_toml(list(aliases)),
+        models="\n".join(f"{as_toml(alias)} = {as_toml(address)}" for alias, address in aliases.items()),
+        quantize=f"quantize = {as_toml(case.quantize)}\n" if quantize else "",
+        names=as_toml(list(aliases)),
     )
     write_together({path: text.encode()})
     suite = shlex.quote(str(path))

@@ -36,7 +36,8 @@ def _precision(side: Side) -> float:
 def ladder(runner: Runner, suite: Suite, type_names: Sequence[str] | None = None) -> Result:
     (case,) = runner.options.cases(suite)
     sides = [
-        Side(f"{case.id}-{name.lower()}", Rung(type=name)) for name in _types(type_names or DEFAULT_TYPES)
+        Side(f"{case.id}-{name.lower()}", Rung(type=name), case.model_copy(update={"quantize": name}))
+        for name in _types(type_names or DEFAULT_TYPES)
     ]
     runner.confirm_backend()
     source = runner.prepare.model(case)

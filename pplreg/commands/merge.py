@@ -95,7 +95,9 @@ def _with_speeds(checked: Result, timed: Sequence[Result]) -> Result:
         for each in other.speeds or ()
     ]
     notes = list(dict.fromkeys(note for part in (checked, *timed) for note in part.notes))
-    return checked.model_copy(update={"speeds": [*(checked.speeds or ()), *speeds], "notes": notes})
+    repeat = [command for part in (checked, *timed) for command in part.repeat or ()]
+    update = {"speeds": [*(checked.speeds or ()), *speeds], "notes": notes, "repeat": repeat or None}
+    return checked.model_copy(update=update)
 
 
 def merge(results: Sequence[Result]) -> Result:

@@ -50,14 +50,14 @@ def _score(runner: Runner, case: Case, on_batch: Callable[[Trace], None] | None)
 def score(runner: Runner, suite: Suite, on_batch: Callable[[Trace], None] | None = None) -> Result:
     (case,) = runner.options.cases(suite)
     try:
-        record = plain_record(case.id, *_score(runner, case, on_batch))
+        findings = _score(runner, case, on_batch)
     except PplregError as error:
-        record = plain_record(case.id, interrupted(error))
+        findings = [interrupted(error)]
+    record = plain_record(case.id, *findings, case=case)
     return Result(
         command="score",
         suite=suite.name,
-        platform=record.provenance.platform if record.provenance else None,
-        engine=record.provenance.engine if record.provenance else None,
+        **runner.described() if record.provenance or record.definition else {},
         planned=[case.id],
         notes=runner.notes,
         cases=[record],

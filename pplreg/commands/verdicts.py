@@ -18,10 +18,15 @@ def interrupted(error: PplregError | OSError) -> Finding:
     return Interrupted(failure_of(error))
 
 
-def plain_record(name: str, *findings: Finding) -> CaseResult:
+def _defined(record: CaseResult, case: Case | None) -> CaseResult:
+    record.definition = case.keys if case and (record.exit_code == FAIL or record.known) else None
+    return record
+
+
+def plain_record(name: str, *findings: Finding, case: Case | None = None) -> CaseResult:
     """For a case that no policy bears on."""
     found = {"scoring": findings}
-    return case_record(name, found, decide(found, Policy()), Policy())
+    return _defined(case_record(name, found, decide(found, Policy()), Policy()), case)
 
 
 def _next_command(options: Options, command: Command, case: Case, decision: Decision) -> str | None:
@@ -34,10 +39,15 @@ def _next_command(options: Options, command: Command, case: Case, decision: Deci
     return options.command("refresh", case.id) if refresh else None
 
 
+def reproducing(options: Options, name: str) -> str:
+    """Once the op is named, what is left to do is to show it to others."""
+    return f"{options.command('check', name)} --json failure.json; pplreg repro failure.json"
+
+
 def judged(options: Options, command: Command, case: Case, findings: Findings) -> CaseResult:
     policy = Policy(options.strict, options.exact, command == "refresh", not options.against)
     decision = decide(findings, policy)
-    return case_record(
+    record = case_record(
         case.id,
         findings,
         decision,
@@ -47,3 +57,6 @@ def judged(options: Options, command: Command, case: Case, findings: Findings) -
         family=case.family or short_name(case.model.partition("?")[0]).lower(),
         random_weights=case.generated or None,
     )
+    if command == "check" and record.exit_code == FAIL and record.culprits:
+        record.next_command = reproducing(options, case.id)
+    return _defined(record, case)

@@ -3,7 +3,7 @@
 import unicodedata
 from dataclasses import fields
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -109,6 +109,16 @@ class Case(BaseModel):
     @property
     def generated(self) -> bool:
         return self.model.startswith(GENERATED)
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        """What decides its runs and their checks, as a suite file would give it."""
+        own = {"id", "model", "quantize", "imatrix", "lora", "corpus", "offline_corpus", "env", "requires"}
+        own |= {"parity", "tolerance", "settings"}
+        keys = self.model_dump(mode="json", include=own, exclude_defaults=True, exclude_none=True)
+        keys.pop("settings", None)
+        usual = vars(Settings())
+        return keys | {name: value for name, value in vars(self.settings).items() if value != usual[name]}
 
     def is_declared_on(self, platform: str, engine: EngineInfo) -> bool:
         return (

@@ -1,5 +1,6 @@
 """What differs between the tested sources and their base, and which of that ran."""
 
+import re
 from typing import Literal
 
 from pydantic import Field
@@ -8,6 +9,11 @@ from pplreg.core.records import Record
 
 KernelState = Literal["ran", "not-run", "not-built", "unseen"]
 Demand = Literal["none", "some", "all"]  # how much of the changed code must run
+
+
+def is_named_for(kernel: str, word: str) -> bool:
+    """As ggml_vec_swiglu_f32 is for the op SWIGLU, and vec_dot_q4_0_q8_0 for the type q4_0."""
+    return bool(re.search(rf"(?i)(?<![a-z0-9]){re.escape(word)}(?![a-z0-9])", kernel))
 
 
 class ChangedKernel(Record):

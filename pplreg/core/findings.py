@@ -322,6 +322,7 @@ class Audited(Finding):
     # Beside a reference of the same platform, by group: the method, or the error, then and now.
     new_methods: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     more_exact: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    errors_before: Mapping[str, float] = field(default_factory=dict)
     check: Check | None = field(default="ops", kw_only=True)
 
     @property

@@ -22,6 +22,11 @@ class Node:
     layout: str  # its op, the count of its inputs, and its parameters
 
     @property
+    def sizes(self) -> tuple[int, ...]:
+        """Its shape, without the ones at the end."""
+        return self.shape[: max((at + 1 for at, size in enumerate(self.shape) if size > 1), default=1)]
+
+    @property
     def has_parameters(self) -> bool:
         return not self.layout.endswith(" ")
 

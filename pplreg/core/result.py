@@ -160,6 +160,14 @@ class Culprit(Record):
     cases: list[str] | None = later()  # the failing cases that show it, in a check
 
 
+class OpFigures(Record):
+    """The relative error of one kind of op against float64, in the root mean square of its audited nodes."""
+
+    error: float
+    before: float | None = None  # on the --against engine
+    shapes: list[list[int]]
+
+
 class OpsAudit(Record):
     """A sample of the case's ops, against exact arithmetic."""
 
@@ -167,6 +175,7 @@ class OpsAudit(Record):
     times_rounding: float  # the largest error, as a share of what sound kernels may show
     unjudged: list[str]  # ops with no reference that fits
     roundings: dict[str, KnownRounding] | None = later()  # for a baseline
+    ops: dict[str, OpFigures] | None = later()
 
 
 class CaseResult(Record):
@@ -207,6 +216,7 @@ class CaseResult(Record):
     family: str | None = later()
     random_weights: bool | None = later()
     needs: str | None = later()  # what a skipped case lacks
+    definition: dict[str, Any] | None = later()  # of a case that failed: its keys, as in a suite
 
     def __repr_args__(self) -> list[tuple[str, object]]:
         return [("id", self.id), ("verdict", self.verdict and str(self.verdict)), ("ppl", self.ppl)]
@@ -288,6 +298,10 @@ class Result(Record):
     exploration: Exploration | None = later()
     suite_size: int | None = later()  # set where some of its cases were left out
     partial: list[Narrowing] | None = later()  # what left them out, other than -k
+    repeat: list[str] | None = later()  # the commands that give it again
+    engine_options: dict[str, str | bool | list[str]] | None = (
+        later()
+    )  # those that chose its engines and text
 
     @model_validator(mode="after")
     def _every_case_is_judged(self) -> Self:

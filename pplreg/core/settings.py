@@ -174,6 +174,11 @@ class Settings:
         return not {name, name.partition("@")[0]}.isdisjoint(self._named_events or _SERVED)
 
     @property
+    def rollback(self) -> int:
+        """How many tokens a recurrent state must be able to take back."""
+        return DRAFT if self.cache_op == "rewind" or "draft" in self.event_kinds else 0
+
+    @property
     def shifts(self) -> bool:
         return self.cache_op == "shift" or not self.event_kinds.isdisjoint(_SHIFTING_EVENTS)
 

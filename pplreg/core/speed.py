@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pplreg.core.records import Record
+from pplreg.core.records import Record, later
 
 Regime = Literal["prompt", "small batches", "generation"]
 
@@ -20,3 +20,6 @@ class Speed(Record):
     tokens_per_second: float
     against_tokens_per_second: float
     least: float | None = None  # the ratio that --max-slowdown allows
+    depth: int | None = later()  # the tokens that were already in the cache
+    op: str | None = later()  # where only its nodes were timed
+    share: float | None = later()  # of the whole work's time, that this op takes

@@ -588,6 +588,34 @@ void pr_describe(struct ggml_tensor *tensor, struct pr_tensor *out) {
     }
 }
 
+// The name of its op as in the enum, with the numbers of that op and of its type.
+const char *pr_codes(struct ggml_tensor *tensor, int *codes) {
+    codes[0] = tensor->op;
+    codes[1] = tensor->type;
+    return ggml_op_name(tensor->op);
+}
+
+// The seconds that a node takes so many times in a row, on a backend of its own device.
+double pr_time_node(struct ggml_tensor *node, int threads, int repeats) {
+    static ggml_backend_t backend;
+    ggml_backend_buffer_t buffer = node->view_src ? node->view_src->buffer : node->buffer;
+    ggml_backend_dev_t device = ggml_backend_buft_get_device(ggml_backend_buffer_get_type(buffer));
+    if (!device || strstr(ggml_backend_buffer_name(buffer), "_Host")) device = ggml_backend_dev_by_name("CPU");
+    if (backend && ggml_backend_get_device(backend) != device) ggml_backend_free(backend), backend = NULL;
+    if (!backend) backend = ggml_backend_dev_init(device, NULL);
+    void (*set_threads)(ggml_backend_t, int) =
+        ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(device), "ggml_backend_set_n_threads");
+    if (set_threads) set_threads(backend, threads);
+    struct ggml_context *room = ggml_init((struct ggml_init_params){ggml_graph_overhead_custom(repeats, false), NULL, true});
+    struct ggml_cgraph *graph = ggml_new_graph_custom(room, repeats, false);
+    for (int i = 0; i < repeats; i++) ggml_graph_add_node(graph, node);
+    int64_t started = ggml_time_us();
+    ggml_backend_graph_compute(backend, graph);
+    double seconds = 1e-6 * (ggml_time_us() - started);
+    ggml_free(room);
+    return seconds;
+}
+
 // Its own and those of its inputs, each on a line. It is valid until the next call.
 const char *pr_names(struct ggml_tensor *tensor) {
     static char names[9 * (GGML_MAX_NAME + 1)];

@@ -90,6 +90,11 @@ class Engine:
         return inventory
 
     @property
+    def features(self) -> frozenset[str]:
+        """The parts of llama.cpp's API that only some versions have."""
+        return self._launch.features
+
+    @property
     def has_openmp(self) -> bool:
         return "OPENMP" in self.inventory.cpu_features
 

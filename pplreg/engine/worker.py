@@ -10,6 +10,7 @@ from typing import Any
 
 from pplreg.core.audit import Audit
 from pplreg.core.backends import HIDE_GPUS
+from pplreg.core.capture import Capture
 from pplreg.core.errors import PplregError
 from pplreg.core.models import Quantizing
 from pplreg.core.runs import AuditRequest, Job, Run, RunInfo, RunRequest, Usage
@@ -102,18 +103,25 @@ class Worker(Child):
         """Score [chunk, position] tokens in the context that is open."""
         return self.collect(batches, "score", tokens, batches, likely, on_batch=on_batch)
 
-    def time(self, tokens: Array, size: int, calls: int) -> float:
-        seconds: float = self.call("time", tokens, size, calls)
+    def time(self, tokens: Array, size: int, calls: int, depth: int, op: str | None) -> float:
+        seconds: float = self.call("time", tokens, size, calls, depth, op)
         return seconds
 
-    def audit(self, request: AuditRequest) -> Audit:
+    def _examine(self, method: str, request: AuditRequest) -> Any:
         self.open(request.run.job, watched=True)
         tokens = request.run.tokens.ids[list(request.run.batches[0])]
         try:
-            found: Audit = self.call("audit", tokens, request.sample, request.weights)
+            return self.call(method, tokens, request.sample, request.weights)
         except EngineDied as death:
             death.chunks = request.run.batches[0]
             raise
+
+    def audit(self, request: AuditRequest) -> Audit:
+        found: Audit = self._examine("audit", request)
+        return found
+
+    def capture(self, request: AuditRequest) -> Capture | None:
+        found: Capture | None = self._examine("capture", request)
         return found
 
     def run(self, request: RunRequest, turns: Path | None = None) -> Run:

@@ -79,9 +79,9 @@ class _Evaluation:
             exact = call.kept["exact"]
             self.exact.append(exact := alter(at, call, exact) if alter else exact)
             if step.written and step.written.step in needed:
-                self._write(call, exact, step.written.of(self._memory[step.written.step]))
+                self.write(call, exact, step.written.of(self._memory[step.written.step]))
             elif at in needed:
-                self._memory[at] = self._laid_out(call, exact)
+                self._memory[at] = self.laid_out(call, exact)
         for at, read in self._read.items():  # a fused kernel writes no others
             self.exact[at] = np.where(read, self.exact[at], np.nan)
         for at, copied in self._copied.items():  # a fused kernel writes them only there
@@ -101,7 +101,7 @@ class _Evaluation:
         return replace(step.call, sources=tuple(sources)) if step.views else step.call
 
     @staticmethod
-    def _laid_out(call: Call, exact: Array) -> Array:
+    def laid_out(call: Call, exact: Array) -> Array:
         if call.op == "ARGSORT":
             return _order(call)
         output = np.full(call.shape, np.nan)
@@ -112,7 +112,7 @@ class _Evaluation:
         return output
 
     @staticmethod
-    def _write(call: Call, exact: Array, target: Array) -> None:
+    def write(call: Call, exact: Array, target: Array) -> None:
         if call.op == "SET_ROWS":
             planes, matrices, _ = np.indices((*target.shape[:2], 1), sparse=True)
             target[planes, matrices, call[1][0]] = call[0]
@@ -245,6 +245,23 @@ class Chain:
             first, last = products.Product.of(call).rows[list(deviation.columns)]
             return replace(deviation, columns=(int(first), int(last)))
         return deviation
+
+    def in_memory(self, at: int) -> tuple[Array, float] | None:
+        """One step's exact output as its tensor holds it, and the normalized square of its sound error."""
+        call, exact = self._plain.calls[at], self._plain.exact[at]
+        if call.op == "TOP_K":  # its indices come in any order
+            return None
+        with np.errstate(all="ignore"):
+            rough = [
+                step for step in ancestors(self._steps, at)[:-1] if self._plain.calls[step].type != "i32"
+            ]
+            error = np.hypot(_own_error(call, exact), self._carried_error(at, rough) if rough else 0)
+            known = np.isfinite(exact) & np.isfinite(error)
+            nmse = float(np.square(error[known]).sum() / max(np.square(exact[known]).sum(), 1e-300))
+        if call.op == "SET_ROWS":
+            _Evaluation.write(call, exact, laid_out := np.full(call.shape, np.nan))
+            return laid_out, nmse
+        return _Evaluation.laid_out(call, exact), nmse
 
     def deviation(self, at: int, output: Operand) -> Deviation | None:
         """Of one step's output. None where no value of it is defined."""

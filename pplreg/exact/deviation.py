@@ -13,6 +13,7 @@ _WRONG = 1e12  # times the sound error, for a value that is not even finite
 _TILE = 16
 _CHANCE = 5  # standard errors
 _FEW_VALUES = 32
+_FAR = 30
 _USUAL_SHARE = 0.5  # a sound kernel's usual error, as a share of the most that is sound
 _IN_ONE_PART = 2  # a row or tile may err so much more: its error is harder to predict, or its kernel another
 
@@ -42,6 +43,13 @@ def _tiles(values: Array) -> Array:
     for axis in (0, 1):
         values = np.add.reduceat(values, np.arange(0, values.shape[axis], _TILE), axis, dtype=float)
     return values
+
+
+def _is_a_part(found: Array, judged: Array) -> bool:
+    """Few of them, or a stretch that leaves a good share out."""
+    return bool(
+        4 * len(found) <= judged.sum() or 4 * judged[found[0] : found[-1] + 1].sum() <= 3 * judged.sum()
+    )
 
 
 class Gap:
@@ -110,8 +118,13 @@ class Gap:
         symptom = max(excess, key=excess.__getitem__)
         spans: tuple[tuple[int, int] | None, ...] = (None, None)
         if excess[symptom] > 1:
-            symptom, spans = self._described(magnitudes > peak / 4, abs(gain) > scatter, symptom)
+            symptom, spans = self._described(self._standing_out(magnitudes), abs(gain) > scatter, symptom)
         return Deviation(size / exact_size, gain, max(excess.values()), symptom, spans[0], spans[1])
+
+    def _standing_out(self, magnitudes: Array) -> Array:
+        """The largest errors, and all that are both beyond rounding and far beyond the usual one."""
+        beyond = max(float(_limit(1)), _FAR * float(np.median(magnitudes[self._judged])))
+        return np.asarray(magnitudes > min(magnitudes.max() / 4, beyond))
 
     def _described(
         self, large: Array, scaling: bool, symptom: ErrorPattern
@@ -119,7 +132,7 @@ class Gap:
         """What a reader would call it, which need not be the measure that it exceeds most."""
         rows, columns = np.flatnonzero(large.any(1)), np.flatnonzero(large.any(0))
         few_rows, few_columns = (
-            len(found) * 4 <= self._judged.any(axis).sum() for found, axis in ((rows, 1), (columns, 0))
+            _is_a_part(found, self._judged.any(axis)) for found, axis in ((rows, 1), (columns, 0))
         )
         if scaling:
             symptom = "gain"

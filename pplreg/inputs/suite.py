@@ -2,6 +2,7 @@
 
 import fnmatch
 import itertools
+import json
 import math
 import re
 import tomllib
@@ -216,3 +217,14 @@ def single_case(model: str, **values: Any) -> Suite:
     name = models.short_name(model) + (f"-{str(quantize).strip().lower()}" if quantize else "")
     given = {key: value for key, value in values.items() if value is not None}
     return Suite(name, (make_case({"id": name, "model": model, **given}, "the options"),))
+
+
+def as_toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{name} = {as_toml(each)}" for name, each in value.items()) + " }"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def as_suite_file(case: Case) -> str:
+    keys = (f"{name} = {as_toml(value)}" for name, value in case.keys.items())
+    return "\n".join(["format = 1", "", "[[case]]", *keys, ""])

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from pplreg.core.audit import Deviation, Growth, Reading
-from pplreg.core.changes import Changes
+from pplreg.core.changes import Changes, is_named_for
 from pplreg.core.findings import ErrorGrew, Finding, TwinCompared, WrongOp
 from pplreg.core.nodes import Node, Patch
 from pplreg.core.result import FAIL, CaseResult, Culprit, OpError
@@ -19,7 +19,7 @@ def culprit(node: Node, finding: str, where: Patch | None = None) -> Culprit:
         tensor=node.tensor,
         layer=node.layer,
         weight_type=node.weight_type,
-        shape=list(node.shape[: max((at + 1 for at, n in enumerate(node.shape) if n > 1), default=1)]),
+        shape=list(node.sizes),
         backend=node.backend,
         finding=finding,
         rows=where.rows if where else None,
@@ -41,15 +41,13 @@ def _how(deviation: Deviation) -> str:
     if deviation.symptom == "gain":
         mostly = abs(deviation.gain) > 0.9 * deviation.error
         return f", {'mostly as' if mostly else 'with'} a scaling by {1 + deviation.gain:.4f}"
-    return "" if deviation.symptom == "size" else f", in a few {deviation.symptom}s"
+    return "" if deviation.symptom == "size" else f", and only in some {deviation.symptom}s"
 
 
 def _of_reading(reading: Reading, foreign: bool) -> list[Culprit]:
     deviation, nodes = reading.deviation, reading.nodes[-_MOST_IN_A_CHAIN:]
     subject = "its output" if len(nodes) == 1 else f"the output of {' + '.join(node.op for node in nodes)}"
-    finding = (
-        f"against exact arithmetic, {subject} is off by {deviation.error:.2g} of its size{_how(deviation)}"
-    )
+    finding = f"{subject} has a relative error of {deviation.error:.2g} against float64{_how(deviation)}"
     finding += ", but only when they run together, as one fused kernel" * reading.fused
     finding += ", unless its parameters, which are unlike the bundled engine's, mean something else" * foreign
     figures = {"error": deviation.error, "times_rounding": deviation.excess}
@@ -91,10 +89,10 @@ def unjudged_and_changed(case: CaseResult, changes: Changes | None) -> list[Culp
     if not (case.audit and case.provenance):
         return []
     before = _ops_of((case.baseline_provenance or case.provenance).run)
-    kernels = [each.name.upper() for each in (changes.kernels if changes else ()) if case.id in each.cases]
+    kernels = [each.name for each in (changes.kernels if changes else ()) if case.id in each.cases]
     found = []
     for op in case.audit.unjudged:
-        changed = any(f"_{op}_" in f"_{name}_" for name in kernels)
+        changed = any(is_named_for(name, op) for name in kernels)
         if changed or (before and op not in before):
             finding = f"{'its kernel was changed' if changed else 'it is new'}, and it has no exact reference"
             backend = case.provenance.run.backend

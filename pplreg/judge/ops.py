@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from pplreg.core.audit import Audit, Growth, KnownRounding, Reading, Rounding
+from pplreg.core.result import OpFigures
 
 _LARGE_GROWTH = 1.15  # harmless changes move a product's error by under 1%
 _NEGLIGIBLE = 0.25  # of the usual rounding
@@ -65,15 +66,26 @@ def changes(
     return grown, methods
 
 
+def errors(audit: Audit) -> dict[str, float]:
+    """The relative error of each group."""
+    return {
+        group: math.hypot(*(reading.deviation.error for reading in readings)) / len(readings) ** 0.5
+        for group, readings in _by_group(audit).items()
+    }
+
+
+def figures(audit: Audit, before: Mapping[str, float]) -> dict[str, OpFigures]:
+    shapes = {group: {each.nodes[-1].sizes for each in some} for group, some in _by_group(audit).items()}
+    return {
+        group: OpFigures(error=error, before=before.get(group), shapes=sorted(map(list, shapes[group])))
+        for group, error in errors(audit).items()
+        if math.isfinite(error + before.get(group, 0))
+    }
+
+
 def more_exact(audit: Audit, before: Audit) -> dict[str, tuple[float, float]]:
     """The groups whose error fell clearly, with their relative error before and now."""
-    then, now = (
-        {
-            group: math.hypot(*(reading.deviation.error for reading in readings)) / len(readings) ** 0.5
-            for group, readings in _by_group(side).items()
-        }
-        for side in (before, audit)
-    )
+    then, now = errors(before), errors(audit)
     return {
         group: (then[group], error)
         for group, error in now.items()

@@ -9,7 +9,7 @@ from pplreg.core.outcomes import EXCUSED, Check
 from pplreg.core.result import CaseResult, OpsAudit, Parity, Verdict, chunks_of, finite
 from pplreg.judge import culprits
 from pplreg.judge.decide import PRECEDENCE, Decision, Policy, outcomes_of
-from pplreg.judge.ops import roundings
+from pplreg.judge.ops import figures, roundings
 from pplreg.report import evidence, ops
 from pplreg.report.comparisons import comparison_record
 
@@ -80,6 +80,7 @@ def _figures(findings: Findings, everything: Sequence[Finding], calibrated: bool
             nodes=audited.audit.nodes,
             times_rounding=max((reading.deviation.excess for reading in audited.judged), default=0),
             unjudged=list(audited.unjudged),
+            ops=figures(audited.audit, audited.errors_before) if not calibrated else None,
             roundings=roundings(audited.audit) if calibrated else None,
         )
     measured = _first(f.Calibrated, findings.get("calibration", ()))

@@ -48,7 +48,10 @@ def _direction(control: f.Control, policy: Policy) -> str:
 def at_fault(control: f.Control | None) -> Literal["case", "twin", "both"] | None:
     if control is None or control.distances is None:
         return None
-    return "both" if control.both_off else "twin" if control.distances[1] > control.distances[0] else "case"
+    if control.both_off:
+        return "both"
+    sides: dict[str, Literal["case", "twin"]] = {"toward": "case", "away from": "twin"}
+    return sides.get(control.moved)
 
 
 def twin_control(twin: f.Twin, control: f.Control) -> str:
@@ -59,6 +62,8 @@ def twin_control(twin: f.Twin, control: f.Control) -> str:
     )
     if control.both_off:
         return f"both are off the float32 CPU reference ({figures}), so more than one path is wrong"
+    if not at_fault(control):
+        return f"they are about equally far from the float32 CPU reference ({figures})"
     worse = twin.twin_side if at_fault(control) == "twin" else twin.case_side
     return f"only {worse} is off the float32 CPU reference ({figures})"
 

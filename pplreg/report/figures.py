@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections import Counter
+from collections.abc import Sequence
 
 from pplreg.core.divergence import Divergence
 from pplreg.core.result import CaseResult, Culprit, Result, Rung, Verdict
@@ -25,6 +26,7 @@ DIVERGENCE_COLUMNS = (
     *("Δp mean", "Δp RMS", "same top"),
 )
 DIVERGENCE_LEGEND = "KL is in nats. Δp is the change in the probability of the true token."
+_COUNTED = {"known": "known to fail on this engine", "inherited": "inherited from the reference"}
 
 
 def printable(text: str) -> str:
@@ -98,7 +100,7 @@ def tally(result: Result) -> str:
     )
     order = [*reversed(Verdict), "inherited", "known", "new", "changed", "unchanged", "scored"]
     beside = Counter(excuse(c) for c in result.cases if c.known and (c.update or not fails_as_known(c)))
-    told = ", ".join(f"{counts[name]} {name}" for name in order if counts[name])
+    told = ", ".join(f"{counts[name]} {_COUNTED.get(name, name)}" for name in order if counts[name])
     if beside:
         told += f" ({', '.join(f'{count} with {word} failures' for word, count in beside.items())})"
     if result.exploration:
@@ -116,11 +118,19 @@ def tally(result: Result) -> str:
     return f"{outcome}: {'; '.join(part for part in parts if isinstance(part, str) and part)}"
 
 
+def shape(sizes: Sequence[int]) -> str:
+    return " x ".join(map(str, sizes))
+
+
 def culprit_title(culprit: Culprit) -> str:
-    layer = None if culprit.layer is None else f"layer {culprit.layer}"
-    weights = culprit.weight_type and f"{culprit.weight_type} weights"
-    details = (layer, weights, " x ".join(map(str, culprit.shape)), culprit.backend)
-    return f"{f'{culprit.op} {culprit.tensor}'.strip()} ({', '.join(filter(None, details))})"
+    details = (
+        culprit.tensor and f"tensor {culprit.tensor}",
+        culprit.layer is not None and f"layer {culprit.layer}",
+        culprit.weight_type and f"{culprit.weight_type} weights",
+        culprit.shape and f"shape {shape(culprit.shape)}",
+    )
+    told = ", ".join(each for each in details if isinstance(each, str) and each)
+    return f"{culprit.op} on {culprit.backend}" + f" ({told})" * bool(told)
 
 
 def culprit_details(culprit: Culprit) -> str:

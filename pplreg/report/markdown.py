@@ -7,10 +7,25 @@ import re
 from collections.abc import Iterable, Sequence
 
 from pplreg.core.result import CaseResult, Result, Verdict
-from pplreg.report import figures, outline, overview, speeds
+from pplreg.report import comment, figures, outline, overview, speeds
+from pplreg.report.changed_code import listed
 
 # A comment on a pull request holds 65,536 characters.
 _MOST_STORIES, _MOST_ROWS, _MOST_NAMES, _LONGEST_LOG_LINE = 12, 150, 4, 200
+_OF_WORDS: tuple[str, ...] = (
+    "case",
+    "verdict",
+    "model",
+    "work",
+    "finding",
+    "what",
+    "is",
+    "run",
+    "gives",
+    "op",
+    "shapes",
+)
+_OF_WORDS += ("why", "kernel", "run by")
 
 
 def _backticks(text: str, least: int) -> str:
@@ -38,60 +53,54 @@ def _folded(summary: str, body: str) -> str:
     return body and f"<details><summary>{summary}</summary>\n\n{body}\n\n</details>"
 
 
-def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    rule = [
-        ":--" if column in ("case", "verdict", "model", "work", "finding") else "--:" for column in columns
-    ]
-    table = "\n".join(
+def table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    rule = [":--" if column in _OF_WORDS else "--:" for column in columns]
+    text = "\n".join(
         "| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |"
         for row in (columns, rule, *rows[:_MOST_ROWS])
     )
     more = f"\n\nThe HTML report has the other {len(rows) - _MOST_ROWS}." if len(rows) > _MOST_ROWS else ""
-    return table + more if rows else ""
+    return text + more if rows else ""
 
 
-def _case_table(cases: Sequence[CaseResult]) -> str:
-    rows = [
-        [
-            code(case.id),
-            figures.number(case.ppl) + " †" * bool(case.random_weights),
-            figures.number(case.baseline_ppl),
-            figures.change(case.change),
-            f"**{figures.status(case)}**" if case.exit_code else figures.status(case),
-        ]
-        for case in cases
-    ]
-    table = _table(["case", "perplexity", "baseline", "change", "verdict"], rows)
-    return table + f"\n\n† The model has {overview.RANDOM_WEIGHTS}." * any(
-        case.random_weights for case in cases
-    )
+def _verdict(case: CaseResult) -> str:
+    return f"**{figures.status(case)}**" if case.exit_code else figures.status(case)
+
+
+def _coded(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return table(columns, [list(map(code, row)) for row in rows])
 
 
 def _cases(result: Result) -> list[str]:
+    """The perplexity of random weights would only mislead."""
     if result.rungs or (result.command == "score" and len(result.cases) == 1):
         return []
     cases = outline.worst_first(result.cases)
-    if len(cases) <= overview.FEW_CASES:
-        return _section("Cases", _case_table(cases))
     real, rest = (
         [c for c in cases if bool(c.ppl and not c.random_weights) == kind] for kind in (True, False)
     )
-    failing = [case for case in rest if case.exit_code]
-    failures = _case_table(failing)
-    if len(failing) > overview.FEW_CASES:
-        failures = _folded(f"{len(failing)} cases that did not pass", failures)
-    return _section(
-        "Cases",
-        _case_table(real),
-        "The others, by family:" * bool(rest),
-        block(overview.families(rest)),
-        failures,
-    )
+    models = [[code(case.id), *comment.model_cells(case), _verdict(case)] for case in real]
+    by_verdict: dict[str, list[str]] = {}
+    for case in rest:
+        by_verdict.setdefault(_verdict(case), []).append(case.id)
+    others = [[verdict, str(len(ids)), code(listed(ids))] for verdict, ids in by_verdict.items()]
+    return [
+        *_section("Real models", table(comment.MODEL_COLUMNS, models)),
+        *_section("Other cases" if real else "Cases", table(("verdict", "count", "case"), others)),
+    ]
+
+
+def _changes(result: Result) -> list[str]:
+    ops = [[code(name), *rest] for name, *rest in comment.changed_ops(result)]
+    return [
+        *_section("Changed kernels", _coded(("kernel", "run by"), comment.kernels(result))),
+        *_section("Changed ops: relative error against float64", table(comment.OP_COLUMNS, ops)),
+    ]
 
 
 def _speeds(result: Result) -> list[str]:
     rows = [[code(cells[0]), *cells[1:]] for cells in map(speeds.cells, result.speeds or ())]
-    return _section("Speed", _table(speeds.COLUMNS, rows), speeds.LEGEND * bool(rows))
+    return _section("Speed", table(speeds.COLUMNS, rows))
 
 
 def _failures(result: Result) -> list[str]:
@@ -117,9 +126,8 @@ def _remarks(result: Result) -> list[str]:
     """What a passing case has to say: its warnings, why it was skipped, how far a hunt went."""
     told: dict[str, list[str]] = {}
     for case in (case for case in result.cases if not case.exit_code):
-        telling = (
-            case.verdict is Verdict.SKIPPED or figures.fails_as_known(case) or result.command == "variance"
-        )
+        skipped = case.verdict is Verdict.SKIPPED and not case.needs
+        telling = skipped or figures.fails_as_known(case) or result.command == "variance"
         for text in (*(case.evidence if telling else ()), *(f"warning: {text}" for text in case.warnings)):
             told.setdefault(text, []).append(case.id)
     if len(result.cases) > overview.FEW_CASES:  # a comment has no room for the evidence of each known failure
@@ -136,27 +144,27 @@ def _ladder(result: Result) -> list[str]:
     spreads = [[code(name), *rest] for name, *rest in map(figures.divergence_cells, result.divergences or ())]
     return _section(
         "Against the reference",
-        _table(figures.RUNG_COLUMNS, rungs),
-        _table(figures.DIVERGENCE_COLUMNS, spreads),
+        table(figures.RUNG_COLUMNS, rungs),
+        table(figures.DIVERGENCE_COLUMNS, spreads),
         figures.DIVERGENCE_LEGEND * bool(spreads),
         block(outline.rung_lines(result)),
     )
 
 
 def render(result: Result) -> str:
-    heading = figures.heading(result)
+    notes = [*filter(None, [outline.nothing_measured(result)]), *result.notes, *_remarks(result)]
     parts = [
         f"## pplreg {result.command}: {outline.headline(result)}",
-        f"Suite {code(result.suite)}"
-        + (", shard {}/{}".format(*result.shard) if result.shard else "")
-        + (f", {code(heading)}" if heading else ""),
-        block(outline.answer(result)),
+        table(("what", "is"), [[name, code(value)] for name, value in comment.setup(result)]),
+        block(overview.exploration(result)),
         *_section("Culprits, likeliest first", block(outline.culprit_lines(result))),
         *_failures(result),
+        *_changes(result),
+        *_cases(result),
         *_speeds(result),
         *_ladder(result),
-        *_cases(result),
-        *_section("Notes", block([*outline.notes(result), *_remarks(result)])),
+        *_section("Not tested", _coded(("what", "why"), comment.untested(result))),
+        *_section("To repeat it", block(result.repeat or (), "sh")),
+        _folded("Notes", block(notes)),
     ]
-    parts += overview.glossary(parts)
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -38,7 +38,7 @@ def soundness(finding: Audited) -> str:
 
 def more_exact(finding: Audited) -> str:
     group, (then, now) = max(finding.more_exact.items(), key=lambda item: item[1][0] - item[1][1])
-    return f"the error of {_group(group)} fell from {then:.1g} to {now:.1g} of its size"
+    return f"the relative error of {_group(group)} fell from {then:.1g} to {now:.1g}"
 
 
 def notes(finding: Audited | NotAudited) -> list[str]:

@@ -1,11 +1,13 @@
 """What the written reports say of a result, and in which order."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 
 from pplreg.core.result import CaseResult, Result, Verdict
 from pplreg.report import changed_code, figures, overview, speeds
 
 _MOST_CULPRITS = 4
+_NO_SETTINGS = ("id", "model", "corpus", "offline_corpus", "parity", "requires")
 
 
 def worst_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
@@ -68,7 +70,15 @@ def lines(texts: Iterable[str]) -> list[str]:
 
 
 def findings(case: CaseResult) -> list[str]:
-    return lines([*case.evidence, *(f"warning: {text}" for text in case.warnings)])
+    defined = [f"the case is {case_line(case.definition)}"] if case.definition and case.exit_code else []
+    return lines([*defined, *case.evidence, *(f"warning: {text}" for text in case.warnings)])
+
+
+def case_line(keys: Mapping[str, object]) -> str:
+    """Its model, and then the settings that are not the usual ones."""
+    told = {name: value for name, value in keys.items() if name not in _NO_SETTINGS}
+    settings = ", ".join(f"{name}={json.dumps(value).replace(chr(34), '')}" for name, value in told.items())
+    return f"{keys.get('model')}{f' with {settings}' * bool(told)}"
 
 
 def story(case: CaseResult) -> list[str]:

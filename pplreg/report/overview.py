@@ -53,7 +53,6 @@ def nearest_miss(result: Result) -> str | None:
         for measure, _, side in _measures(case)
         if measure.limit
     ]
-    shares += [(case.audit.times_rounding, case.id, "the error of an op") for case in passed if case.audit]
     if not shares or result.command != "check":
         return None
     share, name, what = max(shares)

@@ -42,8 +42,9 @@ def what_failures_share(cases: Sequence[CaseResult]) -> str | None:
         rest = remaining
     if not chosen and len(failed) >= 2 * len(rest):
         return f"most cases {verb}, on every kind of path, so look at what all paths share"
-    if not chosen:
-        return f"the {len(failed)} cases that {verb} share no path that the others lack"
+    # Where most cases with those traits pass, the cause is something else, such as a size.
+    if not chosen or len(rest) > len(failed):
+        return None
     return (
         f"only {', and of those only '.join(chosen)} {verb} ({len(failed)} of {len(failed) + len(rest)} "
         "such cases)"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pplreg.core.result import exit_code
 from pplreg.core.speed import Speed
 
-COLUMNS = ("model", "work", "speed", "interval (95%)", "finding")
+COLUMNS = ("model", "work", "t/s before", "t/s now", "speed", "interval (95%)", "finding")
 LEGEND = "Speed is this build's over the other's, so over 1 is faster."
 _SAME = "no measurable change"
 
@@ -29,9 +29,13 @@ def finding(speed: Speed) -> str:
 def cells(speed: Speed) -> list[str]:
     """In the order of COLUMNS."""
     work = speed.regime + (f" of {speed.tokens}" if speed.regime != "generation" else "")
+    work += f" at depth {speed.depth}" * bool(speed.depth)
+    work += f", {speed.op} alone ({speed.share:.1%} of the time)" if speed.op else ""
+    rates = (speed.against_tokens_per_second, speed.tokens_per_second)
     return [
         speed.workload,
         work,
+        *("-" if speed.op else f"{rate:,.1f}" for rate in rates),
         f"{speed.ratio:.3f}",
         f"{speed.low:.3f} to {speed.high:.3f}",
         finding(speed),
@@ -39,7 +43,7 @@ def cells(speed: Speed) -> list[str]:
 
 
 def line(speed: Speed) -> str:
-    return "{}, {}: {} ({}), {}".format(*cells(speed))
+    return "{0}, {1}: {4} ({5}), {6}".format(*cells(speed))
 
 
 def summary(speeds: Sequence[Speed]) -> str:

@@ -9,7 +9,7 @@ from pplreg.report import changed_code, figures, outline, overview
 
 STYLES = {0: "green", 1: "bold red", 125: "yellow"}
 _WIDTH = 118
-_MOST_STORIES, _MOST_LINES_OF_A_STORY, _MOST_REMARKS = 2, 6, 3
+_MOST_STORIES, _MOST_LINES_OF_A_STORY, _MOST_REMARKS = 2, 7, 3
 _MOST_ROWS = {True: 12, False: 6}  # for a pass, and otherwise
 
 Line = tuple[str, str | None]  # with its style

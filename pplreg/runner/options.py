@@ -129,9 +129,19 @@ class Options(BaseModel):
             for case in suite.select(self.select, self.shard, self.skip)
         ]
 
+    def whole_command(self, name: str, *more: str) -> str:
+        """The command line that repeats this run."""
+        listed = {"-k": self.select, "--skip": self.skip, "--op": self.op}
+        words = [
+            word for flag, values in listed.items() for each in values for word in flag_words(flag, each)
+        ]
+        switches = ("quick", "strict", "exact", "allow_untested", "require_coverage")
+        words += [f"--{each.replace('_', '-')}" for each in switches if getattr(self, each)]
+        return f"{self.command(name)} {shlex.join([*words, *more])}".strip()
+
     def command(self, name: str, case_id: str | None = None) -> str:
         """The command line that runs `name` on one case or on all, with the same suite and engine."""
-        compares = name in ("check", "locate")
+        compares = name in ("check", "locate", "speed")
         other_folder = name != "variance" and self.baselines != Options().baselines
         flags = {
             "-k": case_id,

@@ -74,6 +74,14 @@ class Runner:
             _ = self.executor
         self._quantizer(task)
 
+    def described(self) -> dict[str, Any]:
+        """The fields of a result that say what it ran on."""
+        tested, against = self.engines.tested, self.engines.against
+        chosen = {"headers", "build", "against", "merge_base", "backend", "device", "corpus"}
+        options = self.options.model_dump(mode="json", include=chosen, exclude_defaults=True)
+        fields = {"platform": tested.platform, "engine": tested.info, "against": against and against.info}
+        return fields | {"engine_options": {"engine": self.engines.tested_name, **options}}
+
     def confirm_backend(self) -> None:
         if idle := self.engines.tested.idle_gpu_backends:
             cause = f"the engine is built with {idle[0]}, but sees no such device"

@@ -13,7 +13,7 @@ from pplreg.core.steps import EVERYTHING
 from pplreg.core.traffic import Server
 from pplreg.inputs.suite import make_case
 from pplreg.inputs.zoo import space
-from pplreg.inputs.zoo.recipe import parent_of, recipe_of
+from pplreg.inputs.zoo.recipe import parameters_of, parent_of, recipe_of
 from pplreg.inputs.zoo.space import Choice
 
 Fails = Callable[[Choice], bool]
@@ -40,12 +40,13 @@ def _plainer_models(choice: Choice) -> Iterator[Choice]:
         if name == choice["model"]:
             return
         if name:
-            lacking = [axis for axis in space.PARAMETERS if axis not in space.axes_of(name, False)]
+            sizes = {*space.PARAMETERS, *parameters_of(choice["model"])}
+            lacking = [axis for axis in sizes if axis not in space.axes_of(name, False)]
             yield {**without(choice, lacking), "model": name}
 
 
 def _plainer_values(choice: Choice, axis: str) -> list[Any]:
-    values = list(space.AXES[axis])
+    values = list(space.AXES.get(axis, ()))
     if axis in choice:
         plainer = values[: values.index(choice[axis])] if choice[axis] in values else values
         return plainer[: len(space.PLAIN_TYPES) if axis == "quantize" else _VALUES_TRIED]

@@ -163,14 +163,7 @@ def explore(runner: Runner, duration: float | None, seed: int | None, folder: Pa
         raise UsageError(f"--output {folder} is not a folder. Name another.")
     tally = Exploration(seed=secrets.randbelow(1_000_000) if seed is None else seed)
     runner.confirm_backend()
-    result = Result(
-        command="explore",
-        suite=f"seed {tally.seed}",
-        platform=engines.tested.platform,
-        engine=engines.tested.info,
-        against=engines.against.info if engines.against else None,
-        shard=options.shard,
-    )
+    result = Result(command="explore", suite=f"seed {tally.seed}", shard=options.shard, **runner.described())
     index, count = options.shard or (1, 1)
     choices = itertools.islice(
         enumerate(draws(tally.seed, bool(engines.tested.gpus), _favoured(runner))), index - 1, None, count

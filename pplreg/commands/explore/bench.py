@@ -57,18 +57,29 @@ class Bench:
         self._runner, self._pool = runner, runner.executor.pool
 
     @contextmanager
-    def preparer(self) -> Iterator[tuple[Preparer, ModelStore]]:
+    def _preparer(self, case: Case) -> Iterator[tuple[Preparer, ModelStore]]:
         runner = self._runner
         with tempfile.TemporaryDirectory(dir=cache_dir("scratch")) as folder:
             models = ModelStore(runner.quantize, Progress(), memory_for_this_process, Path(folder))
+            models = models if case.generated else runner.models
             try:
-                yield (
-                    Preparer(runner.options, runner.engines, models, Progress(), runner.note),
-                    models,
-                )
+                yield Preparer(runner.options, runner.engines, models, Progress(), runner.note), models
             finally:
                 for path in Path(folder).glob("*.gguf"):
                     identity.forget(path)
+
+    @contextmanager
+    def opened(self, case: Case, fresh: bool = True) -> Iterator[tuple[Trial, Preparer]]:
+        runner, case = self._runner, case.model_copy(update={"optional": True})
+        with self._preparer(case) as (prepare, models):
+            trial = Trial(
+                prepare.even_if_refused(case), runner.executor.apart(fresh), models, _CASES_IN_A_SEARCH
+            )
+            if runner.engines.against:
+                theirs = replace(trial, prepared=prepare.even_if_refused(case, Role.AGAINST))
+                trial = replace(trial, find_baseline=lookup.on_against_engine, against=theirs)
+                trial = replace(trial, added_switches=runner.engines.added_switches)
+            yield trial, prepare
 
     def screen(self, case: Case, turn: int) -> Findings:
         """The first look at a draw."""
@@ -79,15 +90,8 @@ class Bench:
         self, case: Case, checks: Collection[str] = CHECKS, confirming: bool = False, fresh: bool = False
     ) -> Findings:
         """To confirm a failure, it takes new processes and gathers all the evidence."""
-        runner, case = self._runner, case.model_copy(update={"optional": True})
-        executor = runner.executor.apart(fresh or confirming)
         try:
-            with self.preparer() as (prepare, models):
-                trial = plain = Trial(prepare.even_if_refused(case), executor, models, _CASES_IN_A_SEARCH)
-                if runner.engines.against:
-                    theirs = replace(plain, prepared=prepare.even_if_refused(case, Role.AGAINST))
-                    trial = replace(plain, find_baseline=lookup.on_against_engine, against=theirs)
-                    trial = replace(trial, added_switches=runner.engines.added_switches)
+            with self.opened(case, fresh or confirming) as (trial, prepare):
                 chosen = {name: check for name, check in CHECKS.items() if name in ("scoring", *checks)}
                 findings = examine(replace(trial, diagnose=confirming), chosen)
                 findings = _with_second_opinion(trial, findings, prepare)

@@ -11,7 +11,7 @@ from pplreg.core.case import GENERATED, Case
 from pplreg.core.errors import UsageError
 from pplreg.inputs.suite import make_case
 from pplreg.inputs.zoo import space
-from pplreg.inputs.zoo.recipe import parameters_of, parse_address
+from pplreg.inputs.zoo.recipe import parameters_of, parse_address, recipe_of
 from pplreg.inputs.zoo.space import Choice
 
 _CANDIDATES = 12  # of which the one that brings most that is new, for its cost, is taken
@@ -37,6 +37,7 @@ _RARE = ("lora", "magnitude", "vocabulary", "scales", "repack", "cache_size", "u
 _COMMON_TYPES = ("F16", "Q8_0", "Q4_0", "Q4_K_M")  # they have the most kernels of their own
 _OF_THE_HOST = ("threads", "repack")  # they change nothing where all is offloaded
 _DRAWN_LAST = ("cache_op", "cache_sequence", "traffic_seed", *_OF_THE_HOST)  # they depend on the others
+_NOT_OF_A_CHOICE = ("id", "model", "corpus", "offline_corpus", "parity", "tolerance", "ctx_size", "threads")
 _CACHE_BLOCK = 32
 _MOST_WEIGHTS = 200_000_000  # a larger model would hold a job for minutes, and fill the disk
 
@@ -116,6 +117,25 @@ def choice_like(case: Case) -> Choice:
         if value and case_of(more := choice | {axis: value}):
             choice = more  # type: ignore[assignment]
     return choice
+
+
+def choice_of(case: Case, threads: int) -> Choice:
+    """The very case, if its model is a generated one, or else its settings on a plain model."""
+    address, settings = case.model.removeprefix(GENERATED) if case.generated else "llama", case.settings
+    name, given = parse_address(address)
+    own = {key: value for key, value in case.keys.items() if key not in _NOT_OF_A_CHOICE}
+    own |= {"env": tuple(case.env.items())} if case.env else {}
+    stated = ("score_from", "chunks", "batch_size", "split_mode", "flash_attn", "cache_type_v")
+    return {
+        "model": name,
+        **{key: vars(settings)[key] for key in stated if vars(settings)[key] is not None},
+        **own,
+        **{key: recipe_of(address).parameters[key] for key in given},
+        # These come last, so that the keys that depend on them are dropped first.
+        "threads": settings.threads or threads,
+        "sequences": settings.sequences,
+        "ctx_size": settings.ctx_size,
+    }
 
 
 def draws(seed: int, on_gpu: bool, favoured: Sequence[Choice] = ()) -> Iterator[Choice]:

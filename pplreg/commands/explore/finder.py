@@ -1,5 +1,6 @@
 """Turns failing draws into findings: confirmed, shrunk, saved, and one for each cause."""
 
+import re
 import shlex
 import threading
 from collections.abc import Iterator
@@ -7,25 +8,28 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pplreg.commands.explore import saving
 from pplreg.commands.explore.bench import Bench
-from pplreg.commands.explore.draws import case_of
 from pplreg.commands.explore.failures import origin
 from pplreg.commands.explore.retrial import Retrial
-from pplreg.commands.verdicts import judged
 from pplreg.core.errors import PplregError
 from pplreg.core.exploration import Discovery
-from pplreg.core.findings import Findings
 from pplreg.core.outcomes import Outcome
 from pplreg.core.result import Result
 from pplreg.inputs.known_faults import KnownFault
+from pplreg.inputs.suite import as_suite_file
 from pplreg.inputs.zoo.space import Choice
 from pplreg.report import issue
+from pplreg.reproducer import folder as folders
+from pplreg.reproducer.folder import Failing
 from pplreg.runner.runner import Runner
 from pplreg.search import shrinking
-from pplreg.store.files import write_together
+from pplreg.store.files import key_of, write_together
 
-_MOST_MODELS_KEPT = 20
+
+def _name_of(choice: Choice, cause: str) -> str:
+    """The same for the same finding, so that a second search replaces its files."""
+    words = re.sub(r"[^a-z0-9]+", "-", f"{choice['model']} {choice.get('quantize', '')}".lower()).strip("-")
+    return f"{words}-{key_of(dict(choice), cause)[:6]}"
 
 
 @dataclass
@@ -73,43 +77,25 @@ class Finder:
                 return cause
         return None
 
-    def _replay(self, path: Path, name: str) -> list[str]:
-        options = self._runner.options.model_copy(update={"suite_arguments": ("--suite", str(path))})
-        return [options.command(command, name) for command in ("check", "locate")]
-
     def _save(
-        self,
-        choice: Choice,
-        stepless: Choice,
-        trigger: Choice,
-        failure: Outcome,
-        findings: Findings,
+        self, choice: Choice, trigger: Choice, seen: Failing, larger: Failing
     ) -> tuple[Discovery, bool]:
         """With whether all its failures are known. If it cannot be written, the result still has it."""
-        cause = issue.cause_of(failure)
-        name = saving.name_of(choice, cause)
-        case, for_peer, path = case_of(choice, name), case_of(stepless, name), self._folder / f"{name}.toml"
-        assert case is not None and for_peer is not None
-        record, replay = judged(self._runner.options, "explore", case, findings), self._replay(path, name)
-        record.next_command = None if record.known else replay[1]
+        cause = issue.cause_of(seen.failure)
+        name = _name_of(choice, cause)
+        case, record = seen.case.model_copy(update={"id": name}), seen.record.model_copy(update={"id": name})
+        path, folder = self._folder / f"{name}.toml", self._folder / name
+        options = self._runner.options.model_copy(update={"suite_arguments": ("--suite", str(path))})
+        record.next_command = None if record.known else options.command("locate", name)
+        record.definition = case.keys
         told = shlex.join(f"{axis}={str(value).lower()}" for axis, value in trigger.items())
         found = Discovery(
-            case=name, cause=cause, trigger=told, suite=str(path), report=str(path.with_suffix(".md"))
+            case=name, cause=cause, trigger=told, suite=str(path), report=str(folder / folders.PAGE)
         )
         self._result.cases.append(record)
         with self._writing(name):
-            saving.write_suite(path, choice, cause)
-            text = saving.write_text(self._folder)
-            commands = issue.with_llama_cpp(for_peer, record, text, failure.twin)
-            write_together(
-                {
-                    Path(found.report): issue.render(
-                        self._result, found, case, record, commands, replay
-                    ).encode()
-                }
-            )
-            if len(self._causes) < _MOST_MODELS_KEPT:
-                saving.write_model(path.with_suffix(".gguf"), case, self._bench)
+            write_together({path: as_suite_file(case).encode()})
+            folders.write(folder, self._result, [seen, *[larger] * (larger is not seen)], self._bench.opened)
         self._runner.progress.note(
             f"{'known fault' if record.known else 'found'}: {cause}, with {told}; see {found.report}"
         )
@@ -135,22 +121,21 @@ class Finder:
             return True
         if not (seen := retrial.confirmed(choice)):
             return False
-        cause = issue.cause_of(retrial.failure)
-        draft = self._folder / f"{saving.name_of(choice, cause)}.draft.toml"
+        name, larger = _name_of(choice, issue.cause_of(retrial.failure)), seen
+        draft = self._folder / f"{name}.draft.toml"
         with suppress(PplregError):  # it is there in case of Ctrl-C; the finding's own files report the error
-            saving.write_suite(draft, choice, cause)
+            write_together({draft: as_suite_file(seen.case.model_copy(update={"id": name})).encode()})
         fails = retrial.while_shrinking(choice)
-        stepless = trigger = shrinking.plainest(choice, fails)
+        trigger = shrinking.plainest(choice, fails)
         if not self._earlier(trigger, retrial, shrunk=True):
             smallest = shrinking.smallest(trigger, fails)
             if again := retrial.confirmed(smallest):
                 choice, seen = smallest, again
             elif not retrial.confirmed(trigger):  # shrinking was misled
                 trigger = choice
-            stepless = retrial.without_steps(choice)
         with self._lock:  # another job may have come to the same cause
             if not self._counted(trigger, retrial, shrunk=True):
-                discovery, is_known = self._save(choice, stepless, trigger, *seen)
+                discovery, is_known = self._save(choice, trigger, seen, larger)
                 discovery.seconds, known = seconds, retrial.looks_known(trigger) if is_known else None
                 self._causes.append(_Cause(retrial.failure, trigger, known, discovery))
             with suppress(OSError):

@@ -5,11 +5,13 @@ import time
 from pplreg.commands.explore.bench import Bench
 from pplreg.commands.explore.draws import case_of
 from pplreg.commands.explore.failures import failures, is_like, origin
-from pplreg.core.findings import Findings
+from pplreg.commands.verdicts import judged
+from pplreg.core.case import Case
 from pplreg.core.outcomes import Outcome
 from pplreg.inputs.known_faults import KnownFault, explaining
 from pplreg.inputs.zoo.space import Choice
 from pplreg.report.issue import cause_of
+from pplreg.reproducer.folder import Failing
 from pplreg.runner.runner import Runner
 from pplreg.search import shrinking
 
@@ -46,15 +48,20 @@ class Retrial:
             each.twin == twin and is_like(each, self.failure) for found in runs for each in failures(found)
         )
 
-    def confirmed(self, choice: Choice) -> tuple[Outcome, Findings] | None:
+    def _with_its_twin(self, case: Case) -> Case:
+        twins = (*case.parity, *filter(None, [self.failure.twin]))
+        return case.model_copy(update={"parity": tuple(dict.fromkeys(twins))})
+
+    def confirmed(self, choice: Choice, name: str = "drawn") -> Failing | None:
         """How it fails in fresh processes."""
-        case = case_of(choice)
+        case = case_of(choice, name)
         assert case is not None
         for _ in self._tries:
-            findings = self._bench.examine(case, confirming=True)
+            findings = self._bench.examine(case := self._with_its_twin(case), confirming=True)
             if alike := [each for each in failures(findings) if is_like(each, self.failure)]:
                 own = origin(self.failure), self.failure.twin
-                return min(alike, key=lambda each: (origin(each), each.twin) != own), findings
+                failure = min(alike, key=lambda each: (origin(each), each.twin) != own)
+                return Failing(case, failure, judged(self._runner.options, "explore", case, findings))
         return None
 
     def apart_from_known(self, choice: Choice) -> Choice:
@@ -63,14 +70,6 @@ class Retrial:
             return choice
         nearby = (shrinking.without(choice, [axis]) for axis in choice if axis != "model")
         return next((each for each in nearby if not self.looks_known(each) and self._shows(each)), choice)
-
-    def without_steps(self, choice: Choice) -> Choice:
-        """llama-perplexity has no steps. Small batches take their place, if the case fails with those too."""
-        if "step" not in choice or "cache_op" in choice:
-            return choice
-        tokens = (1 if choice["step"] == "ramp" else choice["step"]) * choice.get("sequences", 1)
-        whole = shrinking.without(choice, ["step"])
-        return next(filter(self._shows, ({**whole, "ubatch_size": n * tokens} for n in (1, 2))), choice)
 
     def while_shrinking(self, start: Choice) -> shrinking.Fails:
         """A new fault's case must not take on a known one's trigger, as it would then fail either way."""

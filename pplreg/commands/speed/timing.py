@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 
@@ -13,7 +13,7 @@ from pplreg.engine.worker import Worker
 from pplreg.runner.prepared import PreparedCase
 from pplreg.runner.runner import Runner
 
-_LEAST_ROUNDS, _USUAL_ROUNDS = 6, 12
+_ROUNDS_TO_SETTLE, _LEAST_ROUNDS, _USUAL_ROUNDS = 4, 6, 12
 _SAMPLE_SECONDS = 0.05  # short, so that a pair sees the same load
 _MOST_TOKENS = 128  # of small calls in a row, as llama-bench generates
 
@@ -25,13 +25,15 @@ class Task:
     prepared: PreparedCase
     regime: Regime
     tokens: int
+    depth: int = 0
+    op: str | None = None
     calls: int = 0  # in one sample; set at the first
     rounds: list[list[tuple[float, float]]] = field(default_factory=list)
 
 
 def _sample(task: Task, worker: Worker) -> float:
     with worker.awake():
-        return worker.time(task.prepared.tokens.ids[0], task.tokens, task.calls or 1)
+        return worker.time(task.prepared.tokens.ids[0], task.tokens, task.calls or 1, task.depth, task.op)
 
 
 def _round(task: Task, workers: Sequence[Worker], seconds: float) -> None:
@@ -39,9 +41,11 @@ def _round(task: Task, workers: Sequence[Worker], seconds: float) -> None:
     warming = [_sample(task, worker) for worker in workers]
     if not task.calls:
         most = max(1, min(_MOST_TOKENS, task.prepared.case.settings.ctx_size) // task.tokens)
+        most = 1 if task.op else most
         on_gpu = task.prepared.engine.gpus  # which reaches its pace only once it replays a graph
         task.calls = most if on_gpu else min(most, math.ceil(_SAMPLE_SECONDS / min(warming)))
-        warming = [_sample(task, worker) for worker in workers]
+        for worker in workers if task.calls > 1 else ():
+            _sample(task, worker)
     while not pairs or time.monotonic() - started < seconds:
         order = (0, 1) if (len(pairs) + len(task.rounds)) % 2 else (1, 0)
         times = {side: _sample(task, workers[side]) for side in order}
@@ -52,15 +56,21 @@ def _round(task: Task, workers: Sequence[Worker], seconds: float) -> None:
 def _job(task: Task, runner: Runner, role: Role) -> Job:
     job = task.prepared.job
     settings = replace(job.settings, batch_size=min(job.settings.batch_size, job.settings.ctx_size))
+    settings = replace(settings, cache_size=settings.ctx_size + task.depth) if task.depth else settings
     return replace(job, settings=settings, backend=runner.engines(role).backend)
 
 
-def measure(runner: Runner, tasks: Sequence[Task], seconds: float) -> None:
+def measure(
+    runner: Runner, tasks: Sequence[Task], seconds: float, is_settled: Callable[[Task], bool]
+) -> None:
     """Each round has new processes. Slow work gets the least number of rounds, however long that takes."""
     deadline, roles = time.monotonic() + seconds, (Role.TESTED, Role.AGAINST)
     runner.begin()
     for number in itertools.count(1):
-        if number > _LEAST_ROUNDS and time.monotonic() > deadline - seconds / _USUAL_ROUNDS / 2:
+        tasks = [task for task in tasks if number <= _ROUNDS_TO_SETTLE or not is_settled(task)]
+        if not tasks or (
+            number > _LEAST_ROUNDS and time.monotonic() > deadline - seconds / _USUAL_ROUNDS / 2
+        ):
             return
         runner.progress.step(f"timing, round {number}")
         with ExitStack() as processes:
@@ -70,10 +80,14 @@ def measure(runner: Runner, tasks: Sequence[Task], seconds: float) -> None:
                 )
                 for role in roles
             ]
-            for _, of_one_model in itertools.groupby(tasks, lambda task: task.prepared.case.id):
+            for _, of_one_model in itertools.groupby(
+                tasks, lambda x: (x.prepared.case.id, x.depth, bool(x.op))
+            ):
                 first, *others = of_one_model
                 for side in (0, 1) if number % 2 else (1, 0):
                     with workers[side].awake():
-                        workers[side].open(_job(first, runner, roles[side]), timed=True)
+                        workers[side].open(
+                            _job(first, runner, roles[side]), timed=True, watched=bool(first.op)
+                        )
                 for task in (first, *others):
                     _round(task, workers, seconds / _USUAL_ROUNDS / len(tasks))

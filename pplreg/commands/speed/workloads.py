@@ -1,20 +1,23 @@
 """What to time where no model is named: generated layers of a real size that run the changed kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from pplreg.commands import coverage
 from pplreg.commands.coverage.base import base_of
 from pplreg.commands.coverage.probing import Prober
 from pplreg.core.case import GENERATED, SAMPLE, Case
-from pplreg.core.errors import UsageError
+from pplreg.core.changes import is_named_for
+from pplreg.core.errors import UsageError, suggest
+from pplreg.core.runs import RunFailed, RunFailure
 from pplreg.core.speed import Regime
 from pplreg.inputs.suite import load_suite, make_case
 from pplreg.inputs.zoo.recipe import address_of, parse_address, recipe_of
+from pplreg.runner.prepared import PreparedCase
 from pplreg.runner.runner import Runner
 
-Workload = tuple[Case, Sequence[Regime]]
 REGIMES: tuple[Regime, ...] = ("prompt", "small batches", "generation")
 _SMALL_BATCH = 4
 _USUAL_TYPES = ("Q4_K_M", "Q8_0")
@@ -24,6 +27,27 @@ _ON_CPU = {"width": 2048, "hidden": 8192, "heads": 32, "expert_hidden": 512, "st
 _ON_GPU = {"width": 4096, "hidden": 14336, "heads": 32, "expert_hidden": 768, "state_heads": 64}
 _MOST_EXPERTS = 32
 _CHOOSE_A_PATH = ("flash_attn", "cache_type_k", "cache_type_v", "repack")
+
+
+class Workload(NamedTuple):
+    case: Case
+    regimes: Sequence[Regime] = REGIMES
+    kernels: Collection[str] = ()  # the changed ones
+
+
+def ops_to_time(runner: Runner, prepared: PreparedCase, kernels: Collection[str]) -> list[str]:
+    """Those that --op or a changed kernel names. The matmuls would drown their time."""
+    if not (asked := [name.upper() for name in runner.options.op]) and not kernels:
+        return []
+    run = runner.executor.run(replace(prepared.request(), batches=(range(1),), census=True))
+    if isinstance(run, RunFailure):
+        raise RunFailed(run)
+    ops = sorted({op.partition("(")[0] for some in run.info.ops.values() for op in some})
+    if absent := [name for name in asked if name not in ops]:
+        raise UsageError(f"{prepared.case.id} does not run {absent[0]}; {suggest(absent[0], ops)}")
+    named = [op for op in ops if "MUL_MAT" not in op and any(is_named_for(each, op) for each in kernels)]
+    # A kernel of RMS_NORM is not one of NORM.
+    return asked or [op for op in named if not any(op != other and op in other for other in named)]
 
 
 def tokens_of(case: Case, regime: Regime) -> int:
@@ -62,7 +86,7 @@ def _plainest_cover(prober: Prober, cases: Sequence[Case]) -> Iterator[Case]:
         left -= prober.reached[best.id]
 
 
-def _reaching(runner: Runner, prober: Prober) -> Iterator[Workload]:
+def _reaching(runner: Runner, prober: Prober, kernels: Collection[str]) -> Iterator[Workload]:
     cases, _ = coverage.by_cost([case for case in load_suite("default").cases if runner.can_run(case)])
     prober.probe(cases, twins=False)
     tried = set[str]()
@@ -70,11 +94,20 @@ def _reaching(runner: Runner, prober: Prober) -> Iterator[Workload]:
         usual = Case(id="usual", model=small.model).settings
         path = {key: getattr(small.settings, key) for key in _CHOOSE_A_PATH}
         path = {key: value for key, value in path.items() if value not in (getattr(usual, key), "on")}
-        case = _of_real_size(runner, small.model.replace("head128", "llama"), small.quantize, **path)
-        if case.id not in tried and len(tried) < _MOST_MODELS:
-            tried.add(case.id)
-            if regimes := [each for each in REGIMES if prober.reach(_decoding(case, each))]:
-                yield case, regimes
+        # A type that people run is taken if it reaches as much of the change as the small case's own.
+        for quantize in dict.fromkeys((_USUAL_TYPES[0], small.quantize)):
+            case = _of_real_size(runner, small.model.replace("head128", "llama"), quantize, **path)
+            if len(tried) == _MOST_MODELS or (quantize == small.quantize and case.id in tried):
+                break
+            reached = {each: prober.reach(_decoding(case, each)) for each in REGIMES}
+            is_enough = quantize == small.quantize or prober.reached[small.id] <= set().union(
+                *reached.values()
+            )
+            if is_enough and any(reached.values()) and case.id not in tried:
+                tried.add(case.id)
+                yield Workload(case, [each for each in REGIMES if reached[each]], kernels)
+            if is_enough:
+                break
 
 
 def _decoding(case: Case, regime: Regime) -> Case:
@@ -89,7 +122,7 @@ def chosen(runner: Runner) -> list[Workload]:
         with coverage.changed_kernels(runner, base) as (search, _):
             if any(each.signs for each in search.sought):
                 with closing(Prober(runner, search.traced, search.sought)) as prober:
-                    if found := list(_reaching(runner, prober)):
+                    if found := list(_reaching(runner, prober, [each.name for each in search.sought])):
                         runner.note(
                             "these models and batch sizes were chosen because they run the changed kernels"
                         )
@@ -98,4 +131,4 @@ def chosen(runner: Runner) -> list[Workload]:
                 runner.note(
                     "no generated layer was seen to run the changed kernels, so this may not time them"
                 )
-    return [(_of_real_size(runner, f"{GENERATED}llama", quantize), REGIMES) for quantize in _USUAL_TYPES]
+    return [Workload(_of_real_size(runner, f"{GENERATED}llama", quantize)) for quantize in _USUAL_TYPES]

@@ -30,7 +30,7 @@ def _group(op: str, outline: Outline) -> str:
     return f"{op}({outline.matrix_type.decode()}) {tokens}"
 
 
-class _Lister(Hook):
+class Lister(Hook):
     def __init__(self, library: Library, calls: set[int], with_layouts: bool) -> None:
         super().__init__(library)
         self._calls, self._with_layouts, self._outline = calls, with_layouts, Outline()
@@ -79,10 +79,10 @@ class _Lister(Hook):
         return False
 
 
-class _Judge(Hook):
+class Judge(Hook):
     """The engine asks about all the nodes up to a stop before it computes any, so their inputs are intact."""
 
-    def __init__(self, auditor: "Auditor", lister: _Lister, spans: Sequence[range]) -> None:
+    def __init__(self, auditor: "Auditor", lister: Lister, spans: Sequence[range]) -> None:
         super().__init__(auditor.library)
         self._auditor, self._graph, self._layers = auditor, lister.graph, lister.layers
         self._operands, graph = Operands(self, auditor.weights), lister.graph
@@ -141,7 +141,7 @@ class _Judge(Hook):
                 cleared.update(leading)
 
 
-def _wrong(found: Found) -> Found:
+def wrong(found: Found) -> Found:
     return [(span, reading) for span, reading in found if reading.deviation.excess > 1]
 
 
@@ -153,24 +153,24 @@ class Auditor:
         self._tokens, self._steps = tokens, context.script(len(tokens))
         self.effort = 1
 
-    def _decode(self, hook: Hook, last_call: int) -> None:
+    def decode(self, hook: Hook, last_call: int) -> None:
         self.context.hook = hook
         decode_only(self.context, self._tokens, self._steps[: last_call + 1], self.beat)
 
-    def _judged(self, lister: _Lister, spans: Sequence[range]) -> _Judge:
-        judge = _Judge(self, lister, spans)
-        self._decode(judge, max((lister.graph[span.start].call for span in spans), default=0))
+    def _judged(self, lister: Lister, spans: Sequence[range]) -> Judge:
+        judge = Judge(self, lister, spans)
+        self.decode(judge, max((lister.graph[span.start].call for span in spans), default=0))
         return judge
 
-    def _narrowed(self, lister: _Lister, suspects: Found) -> Found:
+    def _narrowed(self, lister: Lister, suspects: Found) -> Found:
         """Of each wrong stretch, the nodes that are wrong alone, or else its shortest wrong part."""
         singles = {range(at, at + 1) for span, _ in suspects for at in span}
-        alone = _wrong(self._judged(lister, list(singles)).readings)
+        alone = wrong(self._judged(lister, list(singles)).readings)
         fused = {span: found for span, found in suspects if not any(one.start in span for one, _ in alone)}
         for cut in (slice(1, None), slice(-1)):
             shrinking = list(fused)
             while shorter := {span[cut]: span for span in shrinking if len(span) > 2}:
-                still = dict(_wrong(self._judged(lister, list(shorter)).readings))
+                still = dict(wrong(self._judged(lister, list(shorter)).readings))
                 for span in (shrinking := list(still)):
                     del fused[shorter[span]]
                 fused |= still
@@ -179,18 +179,25 @@ class Auditor:
             *((span, replace(found, fused=len(found.nodes) > 1)) for span, found in fused.items()),
         ]
 
-    def audit(self, sample: Sample) -> Audit:
+    def survey(self, sample: Sample) -> tuple[Lister, Found, set[int]]:
+        """The graph, its readings, and the nodes that were judged."""
         self.effort = sample.effort
         calls, whole_calls = sampling.calls_to_audit(self._steps)
-        self._decode(lister := _Lister(self.library, calls, sample.only_lists), max(calls))
+        self.decode(lister := Lister(self.library, calls, sample.only_lists), max(calls))
         if sample.only_lists:
-            return Audit(layouts=sorted(lister.layouts))
+            return lister, [], set()
         judge = self._judged(lister, sampling.choose(lister.graph, whole_calls, sample))
         found = judge.readings
-        if suspects := [each for each in _wrong(found) if len(each[0]) > 1]:
+        if suspects := [each for each in wrong(found) if len(each[0]) > 1]:
             found = [each for each in found if each not in suspects] + self._narrowed(lister, suspects)
+        return lister, found, judge.judged
+
+    def audit(self, sample: Sample) -> Audit:
+        lister, found, judged = self.survey(sample)
+        if sample.only_lists:
+            return Audit(layouts=sorted(lister.layouts))
         return Audit(
             [reading for _, reading in sorted(found, key=lambda each: each[0].start)],
-            sorted({entry.op for entry in lister.graph} - {lister.graph[at].op for at in judge.judged}),
-            nodes=len(judge.judged),
+            sorted({entry.op for entry in lister.graph} - {lister.graph[at].op for at in judged}),
+            nodes=len(judged),
         )

@@ -9,7 +9,7 @@ import numpy as np
 
 from pplreg.core.errors import OutOfMemory, Unsupported
 from pplreg.core.script import script
-from pplreg.core.settings import DRAFT, Settings
+from pplreg.core.settings import Settings
 from pplreg.core.steps import CacheCan, Edit, Step
 from pplreg.core.trace import Array
 from pplreg.engine.child import log
@@ -92,7 +92,7 @@ class Context:
             kv_unified=settings.kv_unified,
             swa_full=settings.swa_full,
             dirty=self._dirty,
-            rollback=DRAFT if settings.cache_op == "rewind" or "draft" in settings.event_kinds else 0,
+            rollback=settings.rollback,
             yarn_orig_ctx=settings.yarn_orig_ctx or 0,
             rope_freq_base=settings.rope_freq_base or 0,
             rope_freq_scale=1 / settings.rope_scale if settings.rope_scale else 0,
@@ -148,6 +148,9 @@ class Context:
             return script(self.settings, chunks)
         can = CacheCan(self._api.pr_cache_can(self.handle))
         return script(self.settings, chunks, can)
+
+    def has_saved(self, sequence: int) -> bool:
+        return sequence in self._saved
 
     def _through_file(self, edit: Edit) -> bool:
         with tempfile.NamedTemporaryFile(buffering=0) as file:

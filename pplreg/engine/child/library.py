@@ -113,6 +113,8 @@ _BRIDGE: dict[str, tuple[Any, ...]] = {
     "pr_load_model": (POINTER, TEXT, POINTER),
     "pr_if_no_decoder": (TEXT, POINTER),
     "pr_has_memory": (c.c_bool, POINTER),
+    "pr_codes": (TEXT, POINTER, POINTER),
+    "pr_time_node": (c.c_double, POINTER, INT, INT),
     "pr_free_model": (None, POINTER),
     "pr_vocabulary": (None, POINTER, POINTER),
     "pr_tokenize": (INT, POINTER, TEXT, INT, c.c_bool, POINTER, INT),

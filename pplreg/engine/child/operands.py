@@ -28,7 +28,7 @@ class Operands:
         self._hook, self._weights = hook, weights
         self._file = cache(lambda path: np.memmap(Path(path), np.uint8, "r"))
 
-    def _bytes(self, tensor: int, facts: TensorFacts) -> Array:
+    def raw(self, tensor: int, facts: TensorFacts) -> Array:
         """Weights come from the model's file, so a fault in repacking or uploading them shows too."""
         whole = self._hook.facts(facts.viewed) if facts.viewed else facts
         parts = whole.name.decode(errors="replace").split("#")  # a copy is named "CUDA0#name#0"
@@ -50,7 +50,7 @@ class Operands:
         name, shape, strides = facts.type.decode(), tuple(facts.shape[::-1]), facts.strides[::-1]
         if not math.prod(shape):
             return Operand.of(np.zeros(shape), name)
-        data = self._bytes(tensor, facts)
+        data = self.raw(tensor, facts)
         if dtype := PLAIN_TYPES.get(facts.type):
             return Operand(name, shape, np.ndarray(shape, dtype, data, strides=strides))
         if name == "bf16":  # it need not lie in whole rows

@@ -11,10 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from pplreg.core.audit import Audit, Sample
+from pplreg.core.capture import Capture
 from pplreg.core.errors import PplregError
 from pplreg.core.models import Quantizing, StoredTensor
 from pplreg.core.runs import Job, Nudge, Reach, RunInfo, RunRequest, Usage
 from pplreg.core.settings import Settings
+from pplreg.core.steps import Step
 from pplreg.core.trace import Array
 from pplreg.engine.child import log, quantizing, timing, tokenizing
 from pplreg.engine.child.context import Context
@@ -174,8 +176,8 @@ class Session:
         decoded = sum(map(len, batches)) * tokens.shape[1]
         return Usage(scorer.decode_seconds, decoded, _peak_memory(), device_bytes)
 
-    def time(self, tokens: Array, size: int, calls: int) -> float:
-        return timing.seconds_to_decode(self._contexts[0], tokens, size, calls, self.beat)
+    def time(self, tokens: Array, size: int, calls: int, depth: int, op: str | None) -> float:
+        return timing.seconds_to_decode(self._contexts[0], tokens, size, calls, depth, op, self.beat)
 
     def run(self, request: RunRequest, turns: Path | None) -> Ran:
         """The trace is sent as by `score`. `turns` is locked while it decodes, but not while it loads."""
@@ -225,3 +227,12 @@ class Session:
 
         (context,) = self._contexts
         return Auditor(context, weights, self.beat, tokens).audit(sample)
+
+    def capture(self, tokens: Array, sample: Sample, weights: Mapping[str, StoredTensor]) -> Capture | None:
+        from pplreg.engine.child.auditing import Auditor
+        from pplreg.engine.child.capturing import capture
+
+        return capture(Auditor(self._contexts[0], weights, self.beat, tokens), sample)
+
+    def script(self, chunks: int) -> Sequence[Step]:
+        return self._contexts[0].script(chunks)

@@ -76,6 +76,9 @@ class Edit:
         touches = []
         matcher = SequenceMatcher(None, list(old.values()), list(new.values()))
         for kind, old_start, _, start, stop in matcher.get_opcodes():
+            # Where new lines end as the old ones before them do, those old ones are not the new ones.
+            while kind == "insert" and stop < len(numbers) and new[numbers[start]] == new[numbers[stop]]:
+                start, stop = start + 1, stop + 1
             if kind in ("replace", "insert"):
                 touches += [Touch(number, self.new.indentation(number)) for number in numbers[start:stop]]
             elif kind == "delete" and numbers:

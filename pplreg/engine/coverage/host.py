@@ -8,10 +8,11 @@ import shutil
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import chain, takewhile
 from pathlib import Path
 
 from pplreg.core.errors import PplregError
@@ -31,6 +32,7 @@ MOST_UNITS = 48  # each takes seconds, for both trees
 # So that a line's code stays in its own block and function, and does not follow the line's number.
 _PLAIN = ["-w", "-Og", "-g1", "-fno-inline-functions", "-fno-optimize-sibling-calls", "-D__LINE__=0"]
 _HEADER = re.compile(r"\.(h|hpp|inc)$")
+_BRANCHING = re.compile(r"\s*(\}|(else|case|default)\b)")
 NO_ASSEMBLY = (".cu", ".S", ".s")
 
 
@@ -126,8 +128,17 @@ def _anchor(edit: Edit, touch: Touch, with_code: Collection[int]) -> int | None:
         return None
     before = [number for number in range(holder.lines.start, touch.number) if number in with_code]
     after = [number for number in range(touch.number, holder.lines.stop) if number in with_code]
-    is_within = before and edit.new.indentation(before[-1]) >= touch.indentation
-    return before[-1] if is_within or (before and not after) else next(iter(after), None)
+
+    def beside(numbers: Iterable[int]) -> Iterator[int]:
+        """The statements of the touch's own block. Those of an inner one may not run when it does."""
+        written = (number for number in numbers if edit.new.code[number - 1].strip()[:1] not in ("", "#"))
+        for number in takewhile(lambda number: edit.new.indentation(number) >= touch.indentation, written):
+            is_level = edit.new.indentation(number) == touch.indentation
+            if number in with_code and is_level and not _BRANCHING.match(edit.new.code[number - 1]):
+                yield number
+
+    later, earlier = range(touch.number, holder.lines.stop), range(touch.number - 1, holder.lines.start, -1)
+    return next(chain(beside(later), beside(earlier), after, reversed(before)), None)
 
 
 def _is_ours(function: Function) -> bool:

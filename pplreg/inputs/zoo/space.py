@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from pplreg.core.case import FIXED
+from pplreg.core.case import FIXED, SETTING_KEYS
 from pplreg.core.models import WEIGHT_TYPES
 from pplreg.core.settings import CACHE_TYPES
 from pplreg.inputs.zoo.recipe import Recipe, address_of, parameters_of, recipe_of, row_names
 
 Keys = dict[str, Any]
-# The model's row, and a value for some axes. One that is left out has its plain value.
+# The model's row, and a value for some axes, or for any other key. One that is left out has its plain value.
 Choice = Mapping[str, Any]
 
 _MIXES = (
@@ -33,6 +33,7 @@ _SQUARING = ("apertus", "nemotron_h", "nemotron_h_moe")
 _UNNORMED_ROUTER = "smallthinker"
 _BLOCKS = {"F": 1, "BF": 1, "NVFP4": 64, "Q2_0": 64, "Q1_0": 128, "IQ4_NL": 32, "IQ": 256, "TQ": 256}
 _SCORED = 24  # tokens; a ramp to 9 needs 45, and traffic as many
+_OF_A_CASE = ("imatrix", "env", "requires")
 PLAIN_TYPES = ("F32", "F16", "Q8_0", "Q4_0")
 
 # Each axis lists its values, the plainest first.
@@ -155,7 +156,8 @@ def heads_fill_the_width(model: str) -> bool:
 
 
 def _address(choice: Choice) -> str:
-    return address_of(choice["model"], {name: choice[name] for name in PARAMETERS if name in choice})
+    names = dict.fromkeys((*PARAMETERS, *parameters_of(choice["model"])))
+    return address_of(choice["model"], {name: choice[name] for name in names if name in choice})
 
 
 def recipe(choice: Choice) -> Recipe:
@@ -164,18 +166,23 @@ def recipe(choice: Choice) -> Recipe:
 
 def keys_of(choice: Choice) -> Keys:
     """As a suite file would give them."""
-    keys = {name: choice[name] for name in (*SETTINGS, *OFFLOAD) if name in choice}
+    keys = {
+        name: choice[name] for name in (*SETTINGS, *OFFLOAD, *SETTING_KEYS, *_OF_A_CASE) if name in choice
+    }
+    keys |= {"env": dict(keys["env"])} if "env" in keys else {}
     size, count = keys.pop("ctx_size", 64), keys.pop("sequences", 1)
     if keys.get("step") == "ramp":
         keys |= {"step": 9, "ramp": True}
-    if is_traffic := keys.get("cache_op") == "traffic":
-        keys |= {"traffic_events": choice["traffic_events"]} if "traffic_events" in choice else {}
-    else:
-        keys.pop("traffic_seed", None)
+    if not (is_traffic := keys.get("cache_op") == "traffic"):
+        keys = {name: value for name, value in keys.items() if not name.startswith("traffic_")}
     if "cache_type_k" in keys and "flash_attn" not in keys:
-        keys["cache_type_v"] = keys["cache_type_k"]
+        keys.setdefault("cache_type_v", keys["cache_type_k"])
     if "rope_scaling" in keys:
-        keys |= {"rope_scale": 4.0, **({"yarn_orig_ctx": 256} if keys["rope_scaling"] == "yarn" else {})}
+        keys = {
+            "rope_scale": 4.0,
+            **({"yarn_orig_ctx": 256} if keys["rope_scaling"] == "yarn" else {}),
+            **keys,
+        }
     return {
         "model": f"generated://{_address(choice)}",
         "corpus": FIXED,

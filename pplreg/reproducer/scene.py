@@ -1,0 +1,82 @@
+"""What every way to show a failure starts from, and what it gives."""
+
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pplreg.checks.trial import Trial
+from pplreg.checks.twins import twins_of
+from pplreg.core.backends import HIDE_GPUS
+from pplreg.core.outcomes import Outcome
+from pplreg.core.result import CaseResult
+from pplreg.core.runs import Job, Role, Run, RunRequest
+from pplreg.engine.engine import Engine
+from pplreg.runner.preparation import Preparer
+
+MODEL, ADAPTER, TEXT = "model.gguf", "adapter.gguf", "text.txt"
+BUILDS = {Role.TESTED: "faulty", Role.AGAINST: "sound"}
+
+
+@dataclass(frozen=True)
+class Ran:
+    code: int | None  # None for a hang
+    output: str
+
+    @property
+    def death(self) -> str | None:
+        return "hangs" if self.code is None else "crashes" if self.code < 0 or self.code > 1 else None
+
+
+@dataclass
+class Scene:
+    trial: Trial
+    prepare: Preparer
+    failure: Outcome
+    record: CaseResult
+    folder: Path
+    requests: list[RunRequest] = field(init=False)  # the case's own run, and the twin that it failed with
+
+    def __post_init__(self) -> None:
+        trial, failure = self.trial, self.failure
+        kinds = [kind for kind in trial.prepared.case.parity if kind == failure.twin]
+        twins = twins_of(trial, kinds) if kinds and isinstance(trial.attempt, Run) else ()
+        self.requests = [
+            trial.prepared.request(),
+            *(run for twin, run in twins if twin.subject == failure.subject),
+        ]
+
+    @property
+    def roles(self) -> list[Role]:
+        return [Role.TESTED, *([Role.AGAINST] if self.trial.against else [])]
+
+    def engine(self, role: Role) -> Engine:
+        return self.trial.executor.engines(role)
+
+    def tool(self, role: Role, name: str) -> Path | None:
+        """One of llama.cpp's programs, if the build has it."""
+        folder = self.engine(role).build.libraries[-1].parent
+        return next(
+            (home / name for home in (folder, folder.parent / "bin") if (home / name).is_file()), None
+        )
+
+    def run(self, role: Role, job: Job, command: Sequence[str | Path], more: Mapping[str, str] = {}) -> Ran:
+        env = {**os.environ, **dict(job.env), **(HIDE_GPUS if job.backend == "cpu" else {}), **more}
+        try:
+            done = subprocess.run(
+                command,
+                cwd=self.folder,
+                env={"GGML_NO_BACKTRACE": "1", **env},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                timeout=self.engine(role).timeout,
+            )
+        except subprocess.TimeoutExpired:
+            return Ran(None, "")
+        return Ran(done.returncode, done.stdout.decode(errors="replace"))
+
+
+def variables(job: Job) -> list[str]:
+    """As they stand before a command."""
+    return ["env", *(f"{name}={value}" for name, value in job.env)] if job.env else []
