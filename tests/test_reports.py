@@ -17,6 +17,7 @@ from report_samples import CONTROLS_SHOWN, HOSTILE, SAMPLES
 
 from pplreg.core.result import CaseResult, Result, Verdict
 from pplreg.report import annotations, junit, markdown, saving, tables
+from pplreg.store.results import load_result
 
 SHOWN = HOSTILE + CONTROLS_SHOWN
 FORMATS = ("markdown", "junit", "html", "chunks_csv", "tokens_csv")
@@ -33,6 +34,11 @@ def texts(parent: ElementTree.Element, path: str) -> list[str]:
 
 def rows(table: ElementTree.Element) -> list[list[str]]:
     return [texts(row, "td") for row in table.iterfind("tbody/tr")]
+
+
+def table_under(page, heading):
+    parts = list(page)
+    return rows(parts[next(at for at, part in enumerate(parts) if part.text == heading) + 1])
 
 
 def parse_annotations(result: Result) -> list[tuple[str, str]]:
@@ -71,7 +77,7 @@ def test_markdown_tells_of_failures_first():
     result = samples.mixed()
     page, wrong = parse_markdown(result), result.cases[2]
     assert texts(page, "h2")[0].startswith("pplreg check: FAIL: 1 error, 1 crashed")
-    assert str(result.engine) in texts(page, "p")[0]
+    assert rows(page.find("table"))[0] == ["tested", str(result.engine)]
     assert texts(page, "h3") == [
         "dead: crashed",
         "nan: nonfinite",
@@ -80,26 +86,40 @@ def test_markdown_tells_of_failures_first():
         "wrong: regressed",
         "absent: error",
         "Cases",
-        "Notes",
+        "To repeat it",
     ]
     blocks = texts(page, "pre")
-    assert "\n".join(wrong.evidence) + "\n" in blocks
+    assert any("\n".join(wrong.evidence) in each for each in blocks)
     assert "pplreg locate -k wrong\n" in blocks
-    assert texts(page, "details/pre") == ["  loading\nassert failed\n"]
-    assert blocks[-1].splitlines() == [
+    assert texts(page, "details/pre")[0] == "  loading\nassert failed\n"
+    assert texts(page, "details/pre")[-1].splitlines() == [
         *result.notes,
         "gpu: needs a GPU",
         "close: warning: ROPE newly ran on the CPU",
     ]
-    row = ["wrong", f"{wrong.ppl:.4f} †", f"{wrong.baseline_ppl:.4f}", f"{wrong.change:+.3%}", "regressed"]
-    assert rows(page.find("table"))[4] == row
+    assert ["regressed", "1", "wrong"] in table_under(page, "Cases")
+    assert f"{wrong.ppl:.4f}" not in "".join(texts(page, ".//td"))  # its weights are random
 
 
 def test_markdown_folds_many_passes_but_no_failure():
     passes = [CaseResult(id=f"case{at}", verdict=Verdict.IDENTICAL) for at in range(30)]
     page = parse_markdown(samples.with_cases(*passes, samples.regressed()))
-    assert [row[0] for row in rows(page.find("table"))] == ["wrong"]
-    assert "30 identical: 30 others" in "".join(texts(page, "pre"))
+    assert table_under(page, "Cases") == [
+        ["regressed", "1", "wrong"],
+        ["identical", "30", "case0, case1, case2, case3 and 26 more"],
+    ]
+
+
+def test_the_comment_gives_the_changed_op_and_a_real_models_divergence(cli, tiny, small, faulty):
+    builds = [tiny, *small, "--engine", faulty, "--against", "bundled"]
+    cli("check", *builds, "--json", "r.json", fault="scale")
+    page = parse_markdown(load_result("r.json"))
+    ((op, before, now, cases, shapes),) = table_under(page, "Changed ops: relative error against float64")
+    assert (op, cases) == ("SWIGLU", "1") and float(before) < 1e-6 < 0.01 < float(now) and " x 32" in shapes
+    ((*_, kl, same_top, verdict),) = table_under(page, "Real models")
+    (exact,) = cli("compare", *builds, fault="scale").json["divergences"]
+    assert 0.05 * exact["kl"]["mean"] < float(kl) < exact["kl"]["mean"] and verdict == "regressed"
+    assert same_top == f"{exact['same_top']:.1%}" and "--against bundled" in texts(page, "pre")[-1]
 
 
 def test_markdown_fits_a_comment_and_says_what_it_left_out():
@@ -114,7 +134,7 @@ def test_markdown_fits_a_comment_and_says_what_it_left_out():
     ]
     text = markdown.render(samples.with_cases(*cases))
     assert len(text) < 65_536
-    assert "evidence for 1988 more" in text and "the other 1850" in text
+    assert "evidence for 1988 more" in text and "1,996 more" in text
 
 
 def test_markdown_tells_a_shared_story_once():
@@ -122,6 +142,7 @@ def test_markdown_tells_a_shared_story_once():
     assert texts(parse_markdown(samples.with_cases(*cases)), "h3") == [
         "a, b, c, d and 2 more: error",
         "Cases",
+        "To repeat it",
     ]
 
 
@@ -130,12 +151,14 @@ def test_markdown_of_the_other_commands():
     assert f"perplexity {score.cases[0].ppl:.4f}" in texts(parse_markdown(score), "h2")[0]
     ladder = parse_markdown(samples.broken_ladder())
     assert texts(ladder, "h2") == ["pplreg ladder: 3 precisions, 1 broken"]
-    assert [row[:2] for row in rows(ladder.find("table"))] == [
+    assert [row[:2] for row in table_under(ladder, "Against the reference")] == [
         ["1", "F16"],
         ["2", "Q8_0"],
         ["broken", "Q4_0"],
     ]
-    assert "1. RMS_NORM norm-1 (layer 1" in "".join(texts(parse_markdown(samples.located()), "pre"))
+    assert "1. RMS_NORM on cpu (tensor norm-1, layer 1" in "".join(
+        texts(parse_markdown(samples.located()), "pre")
+    )
 
 
 @pytest.mark.parametrize("make", [samples.hostile, samples.hostile_ladder])
@@ -149,13 +172,7 @@ def test_markdown_keeps_outside_text_in_code(make):
 
 
 def test_markdown_keeps_backticks_at_the_ends_of_an_id():
-    assert rows(parse_markdown(samples.hostile()).find("table"))[1] == [
-        f"`{SHOWN}`",
-        "-",
-        "-",
-        "-",
-        "skipped",
-    ]
+    assert ["skipped", "1", f"`{SHOWN}`"] in table_under(parse_markdown(samples.hostile()), "Cases")
 
 
 def test_an_annotation_for_each_case_that_did_not_pass():

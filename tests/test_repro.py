@@ -45,13 +45,15 @@ def exit_codes(name, faulty, fault):
 
 
 def test_a_wrong_op_becomes_a_program_and_a_perplexity(cli, repro, faulty):
-    saved, done = repro("odd-rows", "check", "generated://qwen3?hidden=333&layers=2", *SMALL, "--step", 4)
+    saved, done = repro(
+        "odd-rows", "check", "generated://qwen3?hidden=333&layers=2", *SMALL, "--against", "bundled"
+    )
     assert (
         "the case is generated://qwen3?hidden=333" in saved.out and "pplreg repro failure.json" in saved.out
     )
     assert done.code == 0 and exit_codes("op", faulty, "odd-rows") == [1, 0]
     suite, page = Path("out/case.toml").read_text(), Path("out/README.md").read_text()
-    assert "generated://llama?layers=1&width=64" in suite and "step" not in suite
+    assert "generated://llama?width=64&hidden=333" in suite
     flags = shlex.split(
         re.search(r"llama-perplexity (-m .*)", page)[1].replace("-m ", "-m out/").replace("-f ", "-f out/")
     )
@@ -64,7 +66,7 @@ def test_a_wrong_op_becomes_a_program_and_a_perplexity(cli, repro, faulty):
 
 
 def test_a_fault_of_the_cache_becomes_the_calls_that_show_it(repro, faulty):
-    traffic = ["--cache-op", "traffic", "--traffic-seed", 2, "-b", 128, "--score-from", 16]
+    traffic = ["--cache-op", "traffic", "--traffic-seed", 2, "-b", 128]
     _, done = repro("short-file", "check", "generated://llama?width=64&layers=1", *SMALL, *traffic)
     assert done.code == 0 and exit_codes("calls", faulty, "short-file") == [1, 0]
     assert "load_file" in Path("out/calls.c").read_text() and not list(Path("out").glob("*.tmp"))

@@ -39,8 +39,9 @@ def render(run: Result, case: Case, failure: Outcome, record: CaseResult, exhibi
     facts = {"faulty build": run.engine, "sound build": run.against, "platform": run.platform}
     facts["model" + ", with random weights" * case.generated] = outline.case_line(case.keys)
     seen = [*outline.culprit_lines(culprits), *([] if record.culprits else record.evidence[:4])]
+    named = [each.op for each in record.culprits or () if each.times_rounding]
     parts = [
-        f"## {code(cause_of(failure))}",
+        f"## {code(f'{named[0]} is wrong' if named else cause_of(failure))}",
         table(["what", "is"], [[name, code(str(value))] for name, value in facts.items() if value]),
         block([*seen, *record.log[-4:]]),
         *(part for each in exhibits for part in _exhibit(each)),

@@ -27,7 +27,7 @@ _TEMPLATES.filters["array"] = lambda values: "{" + ", ".join(map(str, values)) +
 _TEMPLATES.filters["plain"] = lambda text: re.sub(r"[^\w .()#-]", "_", text, flags=re.ASCII)
 _APART = 4  # the faulty build's error must be so many times the sound one's
 _LEAST = 1e-14
-_FLAGS = "-I$SRC/include -I$SRC/ggml/include -L$LIB -Wl,-rpath,$LIB -lllama -lggml -lggml-base -lm"
+_FLAGS = "-w -I$SRC/include -I$SRC/ggml/include -L$LIB -Wl,-rpath,$LIB -lllama -lggml -lggml-base -lm"
 
 
 def _run(scene: Scene, role: Role, job: Job, source: Path) -> Ran | None:
