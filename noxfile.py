@@ -199,6 +199,18 @@ def reach(session: nox.Session) -> None:
 
 
 @nox.session
+def follow(session: nox.Session) -> None:
+    """After the engine's version has changed in pyproject.toml: judge it, and record its baselines."""
+    install(session, "build")
+    suite = ["--suite", "full", *session.posargs]
+    # A new release may rightly fail the old baselines. `refresh` still refuses a failure that is its own.
+    session.run("pplreg", "check", *suite, "--markdown", ".nox/follow.md", success_codes=[0, 1, 125])
+    for corpus in ([], ["-f", "sample"]):
+        session.run("pplreg", "refresh", "--strict", *suite, *corpus)
+    session.run("python", "-m", "benchmarks.reach", "docs")
+
+
+@nox.session
 def bench(session: nox.Session) -> None:
     """Time pplreg beside llama-perplexity, its own last release, and decoding alone."""
     install(session, "test", "build")

@@ -1,4 +1,4 @@
-"""A perplexity regression gate for llama.cpp kernels. docs/python.md describes this API."""
+"""A perplexity regression gate for llama.cpp kernels. docs/reference.md describes this API."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

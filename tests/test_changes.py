@@ -102,6 +102,11 @@ def test_a_line_in_a_branch_that_no_case_takes_has_not_run(check):
     assert check("--require-coverage").code == 125
 
 
+def test_a_line_below_an_untouched_branch_does_not_answer_for_it(check):
+    edit(RARE_BRANCH, f"{RARE_BRANCH}    float factor;\n    factor = UNIT;\n    scale(node, 0, 0, factor);\n")
+    assert check("--require-coverage").code == 0
+
+
 def test_a_deleted_line_counts_where_it_stood(check):
     edit(RARE_BRANCH, RARE_BRANCH.replace("1, 1);\n", "1, 1);\n        scale(node, 1, 2, 1);\n"))
     commit_all()

@@ -178,7 +178,7 @@ def test_libraries_of_two_builds_are_never_mixed(cli, tiny, small, prefix, fault
 
 def test_doctor_names_the_fix(cli, prefix, monkeypatch, tmp_path):
     healthy = cli("doctor")
-    assert healthy.code == 0 and "llama-cpp-python 0.3.38" in healthy.out
+    assert healthy.code == 0 and discovery.pinned().replace("==", " ") in healthy.out
     (prefix / "lib" / discovery.bundled().libraries[-1].name).rename(prefix / "lib/libllama.a")
     static = cli("doctor", "--engine", prefix)
     assert static.code == 125 and "-DBUILD_SHARED_LIBS=ON" in static.out

@@ -135,6 +135,25 @@ def test_a_tie_may_be_broken_either_way_but_an_order_must_be_right():
     assert [deviation(sorting, order).excess > 1 for order in orders] == [False, False, True, True]
 
 
+def test_a_sort_is_not_blamed_for_a_nan_that_it_was_given():
+    values = np.array([[2.0, np.nan, 5.0], [1.0, 3.0, 2.0]])
+    sorting = replace(call("ARGSORT", [values], (1, 1, 2, 3), {0: 1}), type="i32")
+    assert [deviation(sorting, [[0, 1, 2], row]).excess > 1 for row in ([1, 2, 0], [0, 1, 2])] == [
+        False,
+        True,
+    ]
+
+
+@pytest.mark.parametrize(("width", "first"), [(541, 528), (14336, 8192)])
+def test_all_the_wrong_columns_are_named(width, first):
+    x = np.random.default_rng(0).normal(size=(2, width))
+    output = x * np.where(
+        np.arange(width) < first, 1, np.linspace(-1, 3, width) ** 8 % 1 + np.arange(width) % 3
+    )
+    found = deviation(call("ABS", [x], (1, 1, 2, width)), np.abs(output))
+    assert (found.symptom, found.columns) == ("column", (first, width - 1))
+
+
 @pytest.mark.parametrize(
     ("place", "factor", "symptom"),
     [

@@ -67,8 +67,8 @@ def test_a_known_failure_says_so_when_it_passes(cli, suite):
         ('known_platforms = ["metal-*", "CPU-*"]', 0),
         ('known_platforms = "cuda-*"', 1),
         ('known_engines = "*faulty*"', 0),
-        ('known_engines = ["llama-cpp-python 0.3.38"]', 1),
-        ('known_platforms = "cpu-*"\nknown_engines = "f5e6915*"', 1),
+        ('known_engines = ["llama-cpp-python *"]', 1),
+        ('known_platforms = "cpu-*"\nknown_engines = "f00d*"', 1),
     ],
 )
 def test_a_known_failure_holds_only_where_it_says(cli, suite, faulty, limits, code):

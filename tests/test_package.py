@@ -1,6 +1,7 @@
 """The API, `init`, the wheel, and the promise that stored files keep opening."""
 
 import json
+import re
 import subprocess
 import sys
 import zipfile
@@ -122,6 +123,16 @@ def test_shipped_baselines_cover_the_full_suite_within_their_budget(folder):
     assert not store.others(platform, folder.name, {*loaded, *rows})
     assert len(list(folder.iterdir())) == (1 if packed else store.count(platform, folder.name) + recorded)
     assert sum(path.stat().st_size for path in folder.iterdir()) <= size_budget(folder.name)
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    root = SAMPLES.parents[1]
+    for page in (*root.glob("*.md"), *root.glob("docs/**/*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            titles = re.findall(r"(?m)^#+ (.*)", (page.parent / path if path else page).read_text())
+            assert anchor in ("", *(re.sub(r"[^\w\- ]", "", x.lower()).replace(" ", "-") for x in titles)), (
+                page
+            )
 
 
 def holds(whole, part):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from pplreg.core.findings import Control
 from pplreg.core.result import CaseResult, Rung, Verdict
 from pplreg.core.settings import Settings
 from pplreg.core.trace import Trace
@@ -13,6 +14,7 @@ from pplreg.judge.compare import FALSE_ALARM_RATE, Limits, compare
 from pplreg.judge.floor import ceiling, measure_floor
 from pplreg.judge.reruns import rate_bound
 from pplreg.report.comparisons import comparison_record
+from pplreg.report.evidence import at_fault
 from pplreg.report.shared_paths import what_failures_share
 
 
@@ -164,3 +166,10 @@ def test_what_failures_share():
     assert what_failures_share(decode) == "only decode fail (2 of 2 such cases)"
     assert "every case" in what_failures_share(decode[:2])
     assert what_failures_share(decode[1:]) is None
+    by_a_size = cases(*[(bad, "f16")] * 2, *[(good, "f16")] * 9, (good, "q4"))
+    assert what_failures_share(by_a_size) is None
+
+
+def test_twins_that_are_equally_far_from_float32_blame_neither():
+    found = [at_fault(Control(distances)) for distances in ((0.1, 0.11), (0.1, 0.9), (0.9, 0.1))]
+    assert found == [None, "twin", "case"]

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from benchmarks.faults.planting import Bug, Change, plant
 from pplreg.engine.build.building import cmake_options, compile_checkout
+from pplreg.engine.build.discovery import pinned
 from pplreg.store.files import cache_dir, made_once
 
-PINNED = "0.3.38"
+PINNED = pinned().partition("==")[2]
 OPTIONS = [*cmake_options(None), "-DGGML_NATIVE=OFF"]
 
 

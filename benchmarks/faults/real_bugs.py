@@ -2,8 +2,9 @@
 
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -34,11 +35,24 @@ def _bits(result: Result) -> Mapping[str, object]:
     return {case.id: case.trace and case.trace.digests for case in result.cases}
 
 
+def _blame(bug: Bug, result: Result) -> str:
+    return "absent" if not result.culprits else "right" if result.culprits[0].op in bug.ops else "WRONG"
+
+
+def _tell_blames(bugs: Sequence[Bug], bench: "Bench") -> bool:
+    counts = Counter(bench.blames[bug.name] for bug in bugs if bug.name in bench.blames)
+    print(
+        f"the first op named: {', '.join(f'{counts[each]} {each}' for each in ('right', 'absent', 'WRONG'))}"
+    )
+    return not counts["WRONG"]
+
+
 @dataclass(frozen=True)
 class Bench:
     engine: Path
     backend: str
     select: tuple[str, ...]
+    blames: dict[str, str] = field(default_factory=dict, compare=False)  # of the bugs that were caught
 
     def check(self) -> Result:
         """It stops at the first failure, and the quick cases go first."""
@@ -70,7 +84,8 @@ class Bench:
             result = self.check()
             witnessed = self._witness(bug) if bug.witness and result.exit_code != 1 else None
         if failed := next((case for case in result.cases if case.exit_code == 1), None):
-            named = f", and names {result.culprits[0].op}" if result.culprits else ""
+            self.blames[bug.name] = blame = _blame(bug, result)
+            named = f", and names {result.culprits[0].op} ({blame})" if result.culprits else ""
             return "caught", f"{failed.id} is {failed.verdict}{named}"
         if changed := [name for name, bits in _bits(result).items() if bits != before[name]]:
             return "MISSED", f"{len(changed)} cases have other bits, such as {changed[0]}"
@@ -101,7 +116,7 @@ def report(title: str, bugs: Sequence[Bug], target: float, bench: Bench, tools: 
         print(f"{bug.name:30}{bug.pull_request or '':<8}{columns}{evidence}", flush=True)
         caught = {tool: count + (outcomes[tool] == "caught") for tool, count in caught.items()}
     print(", ".join(f"{tool} caught {count} of {len(bugs)}" for tool, count in caught.items()))
-    return "pplreg" not in tools or caught["pplreg"] >= target * len(bugs)
+    return "pplreg" not in tools or (_tell_blames(bugs, bench) and caught["pplreg"] >= target * len(bugs))
 
 
 def _shows_anyway(finding: Discovery, bench: Bench) -> bool:
@@ -145,7 +160,7 @@ def report_repro(bugs: Sequence[Bug], bench: Bench, sound: str | Path, folder: P
         with switched_on(bug.name):
             if (result := bench.check()).exit_code != 1:
                 continue
-            started = time.monotonic()
+            started, bench.blames[bug.name] = time.monotonic(), _blame(bug, result)
             try:
                 with Runner(repro.options_for(result, against=sound)) as runner:
                     exhibits = repro.repro(runner, result, folder / bug.name)
@@ -155,9 +170,11 @@ def report_repro(bugs: Sequence[Bug], bench: Bench, sound: str | Path, folder: P
             except PplregError as error:
                 exhibits, told = [], f"MISSED: {error}"
         caught, working = caught + 1, working + bool(exhibits)
-        print(f"{bug.name:30}{time.monotonic() - started:4.0f} s  {told}", flush=True)
+        print(
+            f"{bug.name:30}{bench.blames[bug.name]:8}{time.monotonic() - started:4.0f} s  {told}", flush=True
+        )
     print(f"repro wrote a working folder for {working} of the {caught} bugs that the gate caught")
-    return working == caught
+    return _tell_blames(bugs, bench) and working == caught
 
 
 def _tool(exhibit: Exhibit) -> str:

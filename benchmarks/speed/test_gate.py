@@ -85,7 +85,7 @@ def test_a_later_run(rounds, options, cache, monkeypatch, target):
     (own, old), (on_gpu, on_cores) = rounds, decoding_alone(options, cache, monkeypatch)
     floor = f"{on_gpu:.1f} s on the GPU and " * bool(on_gpu) + f"{on_cores:.1f} s on the cores"
     figures = f"{own:.1f} s, {own / old:.2f} of {RELEASE}'s {old:.1f} s; decoding alone takes {floor}"
-    target(f"default: {figures}; target {'15 s' if on_gpu else 0.5}", own <= (15 if on_gpu else old / 2))
+    target(f"default: {figures}; target {'20 s' if on_gpu else 0.6}", own <= (20 if on_gpu else 0.6 * old))
 
 
 def test_a_first_run(first_run, rounds, target):

@@ -88,12 +88,17 @@ def values_picked(call: Call, output: Operand) -> Array:
     return np.where(inside, np.take_along_axis(values, indices * inside, -1), np.nan)
 
 
+def _sorted(values: Array) -> Array:
+    """A row that holds a NaN has no order, so whatever made the NaN gets the blame."""
+    return np.where(np.isnan(values).any(-1, keepdims=True), np.nan, np.sort(values))
+
+
 def argsort(call: Call) -> Array:
-    return np.sort(call[0])[..., :: -1 if call.integers[0] else 1]
+    return _sorted(call[0])[..., :: -1 if call.integers[0] else 1]
 
 
 def top_k(call: Call) -> Array:
-    return np.sort(call[0])[..., -call.shape[-1] :]
+    return _sorted(call[0])[..., -call.shape[-1] :]
 
 
 def top_k_mask(call: Call) -> Array:

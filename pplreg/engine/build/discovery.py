@@ -205,11 +205,18 @@ def inspect(name: str, built: Path, sources: Sources | None, headers: Path | Non
     )
 
 
+def pinned() -> str:
+    """The requirement, which only pyproject.toml states."""
+    from importlib.metadata import requires
+
+    return next(each for each in requires("pplreg") or () if each.startswith("llama-cpp-python"))
+
+
 def bundled(headers: Path | None = None) -> Build:
     """The engine in llama-cpp-python, whose wheel installs the headers beside the package."""
     spec = importlib.util.find_spec("llama_cpp")
     if spec is None or spec.origin is None:
-        raise PplregError("llama-cpp-python is not installed. Run `pip install llama-cpp-python==0.3.38`.")
+        raise PplregError(f"llama-cpp-python is not installed. Run `pip install {pinned()}`.")
     package = Path(spec.origin).parent
     found = inspect(BUNDLED, package, None, headers or package.parent / "include")
     version = re.search(r'__version__ = "(.+)"', Path(spec.origin).read_text())
