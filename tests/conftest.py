@@ -26,6 +26,8 @@ from pplreg.runner.runner import Runner
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
+# The faulty engine's library only wraps the real one, which a program's linker must then follow.
+LINKING = "-Wl,--no-as-needed,--copy-dt-needed-entries"
 Executed = namedtuple("Executed", "request process started ended")
 SUITE = """
 [defaults]
@@ -46,6 +48,15 @@ id = "whole"
 id = "decode"
 step = 1
 """
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("slow_variants") and item.function in seen:
+            item.add_marker("slow")
+        seen.add(item.function)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -112,6 +112,7 @@ def run_with(redirection, *arguments, fault=""):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 @pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full", "2>&{gone}", "<&- >&- 2>&-"])
+@pytest.mark.slow_variants
 def test_a_closed_or_full_stderr_changes_no_exit_code(cli, suite, redirection):
     assert run_with(redirection, "check", *suite, "-k", "whole", "--backend", "cpu") == 0
     assert run_with(redirection, "check", *suite, "-k", "nothing") == 2

@@ -39,13 +39,15 @@ def test_an_edit_that_no_case_runs_is_not_measured(check):
     done = check("--junit", "r.xml", "--markdown", "r.md", "--annotations")
     assert (done.code, set(done.verdicts.values())) == (125, {"identical"})
     advice = "Not run: ggml_compute_forward_conv_2d. No text model uses it; try test-backend-ops -o CONV_2D."
-    assert all(advice in text for text in (done.out, Path("r.xml").read_text(), Path("r.md").read_text()))
+    assert all(advice in text for text in (done.out, Path("r.xml").read_text()))
+    assert "| `ggml_compute_forward_conv_2d` | `not run: no text model uses it" in Path("r.md").read_text()
     assert "--allow-untested" in done.out and "::error" in done.out
     allowed = check("--allow-untested")
     assert allowed.code == 0 and allowed.out.splitlines()[0].endswith("none of the changed code ran")
 
 
 @pytest.mark.parametrize("fault", ["softmax-gain", "softmax-abort"])
+@pytest.mark.slow_variants
 def test_a_case_with_an_inherited_failure_does_not_test_the_change(check, fault):
     edit('#define FAULT ""', f'#define FAULT "{fault}"')
     commit_all()
@@ -143,6 +145,7 @@ def test_comments_docs_and_moved_lines_are_no_kernel_changes(check):
         ),
     ],
 )
+@pytest.mark.slow_variants
 def test_code_that_the_build_lacks_is_named_as_that(check, path, text, words):
     write(path, text)
     done = check("--strict")
@@ -150,6 +153,7 @@ def test_code_that_the_build_lacks_is_named_as_that(check, path, text, words):
 
 
 @pytest.mark.parametrize("generator", ["Unix Makefiles", "Ninja"])
+@pytest.mark.slow_variants
 def test_a_users_own_build_is_traced_against_its_baselines_commit(cli, check, suite, generator):
     if generator == "Ninja" and not shutil.which("ninja"):
         pytest.skip("there is no ninja on PATH")
@@ -165,6 +169,7 @@ def test_a_users_own_build_is_traced_against_its_baselines_commit(cli, check, su
     assert sorted(states(done).values()) == ["not-run", "ran"] and snapshot("checkout") == before
 
 
+@pytest.mark.slow
 def test_shards_are_judged_together(cli, check):
     edit(ROPE_LINE, f"{ROPE_LINE}    if (node->ne[2] == 1) {{\n        scale(node, 0, 0, 2);\n    }}\n")
     commit_all()
@@ -193,6 +198,7 @@ def add_to_script(text):
         ("target_compile_options(ggml-base PRIVATE -O1)", 0, {"ggml/src/ggml.c": "ran"}),
     ],
 )
+@pytest.mark.slow_variants
 def test_a_build_script_counts_by_its_effect(check, text, code, more):
     edit("scale(node, 0, 1, UNIT);", "scale(node, 0, 2, UNIT);")
     add_to_script(text)

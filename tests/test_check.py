@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from conftest import edit_baselines, move_to_another_platform
 
+import pplreg
+
 
 def test_unchanged_code_is_identical(cli, suite):
     done = cli("check", *suite, "--exact", "--strict")
@@ -28,8 +30,9 @@ def test_a_fault_is_explained_and_its_next_command_finds_it(cli, suite, faulty):
     for words in ("times the noise floor", "worst chunks:", "moved away from the float32"):
         assert words in done.out
     assert len(done.case()["worst_tokens"]) == 5
-    located = cli(*shlex.split(done.case()["next_command"])[1:], fault="scale")
-    assert located.json["culprits"][0]["op"] == "SWIGLU"
+    saving, reproducing = done.case()["next_command"].split("; ")
+    assert cli(*shlex.split(saving)[1:], fault="scale").code == 1
+    assert pplreg.load(shlex.split(reproducing)[-1]).culprits[0].op == "SWIGLU"
 
 
 def test_a_fix_is_recognised_as_a_gain_but_still_fails(cli, suite, faulty):

@@ -95,6 +95,7 @@ def test_a_missing_merge_base_names_the_way_out(cli, check, behind):
     ("name", "own_build"),
     [("flipped", None), ("forced", None), ("flipped", "before"), *((name, "after") for name in SCRIPTS)],
 )
+@pytest.mark.slow_variants
 def test_each_side_gets_its_own_defaults(check, scripts, name, own_build):
     change, chosen = scripts(name), ["-DGGML_MINE=ON", "-DCMAKE_C_FLAGS=-DMINE"]
     if own_build:
@@ -112,6 +113,7 @@ def test_each_side_gets_its_own_defaults(check, scripts, name, own_build):
     assert "ran" in {kernel["state"] for kernel in done.json["changes"]["kernels"]}
 
 
+@pytest.mark.slow
 def test_a_forced_flag_does_not_outlive_its_branch(cli, check, suite, scripts):
     scripts("forced")()
     assert cli("check", *suite, "-k", "whole", "--engine", "checkout").code == 1

@@ -166,6 +166,7 @@ def test_compiled_cuda_code_tells_which_instance_changed(cuda_trees):
     assert kernel.name == "mul_mat_vec_q<Q4_K>"
 
 
+@pytest.mark.slow
 def test_changed_vulkan_shaders_are_held_against_those_that_ran(cli, tmp_path, monkeypatch):
     """A ready build stands for two: one word of the header of two shaders tells them apart."""
     prefixes = map(Path, filter(None, os.environ.get("PPLREG_TEST_ENGINES", "").split(os.pathsep)))

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import misspell
+from conftest import LINKING, misspell
 
 from pplreg.commands.explore.backlog import Backlog, FailingDraw
 from pplreg.commands.explore.draws import case_of, draws
@@ -57,11 +57,14 @@ def test_a_model_of_gigabytes_is_no_valid_draw():
     assert case_of(large | {"experts": 4}) and not case_of(large | {"experts": 32})
 
 
-def test_small_ubatches_stand_in_for_steps_where_they_fail_too(cli, drawing):
+def test_a_fault_with_no_sound_build_is_shown_beside_plain_decoding(cli, drawing):
     """QRWKV6's fault takes two tokens of each sequence in a batch, which the steps' prompt has."""
     drawing({"model": "qrwkv6", "step": 1, "sequences": 2})
     (found,) = cli("explore", "--duration", 1, "--jobs", 1).json["exploration"]["discoveries"]
-    assert re.findall(r" -ub (\d+)", Path(found["report"]).read_text()) == ["4", "512"]
+    assert (
+        "./calls\n```\n\n| run | gives |\n| :-- | :-- |\n| faulty build | `exits 1"
+        in Path(found["report"]).read_text()
+    )
 
 
 def test_most_draws_keep_what_is_favoured():
@@ -99,7 +102,8 @@ def test_a_sound_engine_gives_no_finding_and_leaves_nothing_behind(cli):
     assert not list(Path(os.environ["PPLREG_CACHE"], "scratch").iterdir())
 
 
-def test_a_finding_is_shrunk_told_once_and_replays(cli, faulty, drawing):
+def test_a_finding_is_shrunk_told_once_and_replays(cli, faulty, drawing, monkeypatch):
+    monkeypatch.setenv("CC", f"cc {LINKING}")
     odd = {"model": "qwen3", "hidden": 333, "quantize": "F16", "kv_unified": True}
     drawing(odd, odd | {"model": "llama3"})
     done = cli("explore", "--engine", faulty, "--duration", 1, "--jobs", 2, "-o", "out", fault="odd-rows")
@@ -109,10 +113,7 @@ def test_a_finding_is_shrunk_told_once_and_replays(cli, faulty, drawing):
         "width=64" in Path(found["suite"]).read_text()
         and Path(found["report"]).with_name("model.gguf").is_file()
     )
-    assert all(
-        words in Path(found["report"]).read_text()
-        for words in ("SWIGLU", "llama-perplexity -m", "hidden=333")
-    )
+    assert all(words in Path(found["report"]).read_text() for words in ("SWIGLU", "cc op.c", "hidden=333"))
     for command in ("check", "locate"):
         replay = cli(command, "--suite", found["suite"], "--engine", faulty, fault="odd-rows")
         assert (replay.code, replay.json["culprits"][0]["op"]) == (1, "SWIGLU")
@@ -169,6 +170,7 @@ def test_a_known_fault_is_found_and_does_not_fail_the_search(cli, drawing):
     assert done.code == 0 and done.case()["known"] in [fault.reason for fault in known_faults()]
 
 
+@pytest.mark.slow
 def test_a_failing_traffic_shrinks_to_one_event(cli, faulty, drawing):
     drawing({"model": "llama", "width": 64, "cache_op": "traffic", "traffic_seed": 2, "sequences": 2})
     done = cli("explore", "--engine", faulty, "--duration", 1, "--jobs", 1, "--fail-fast", fault="short-file")
@@ -178,6 +180,7 @@ def test_a_failing_traffic_shrinks_to_one_event(cli, faulty, drawing):
 
 
 @pytest.mark.parametrize("near", [{"model": "gpt-oss", "yarn": 0.0}, {"model": "llama", "yarn": 4.0}])
+@pytest.mark.slow
 def test_a_known_fault_does_not_hide_a_new_one(cli, faulty, drawing, near):
     """With YaRN a shift is known to fail. One case could shrink into that, and the other has both faults."""
     shifted = {"cache_op": "shift", "cache_sequence": 1, "sequences": 2}
@@ -190,6 +193,7 @@ def test_a_known_fault_does_not_hide_a_new_one(cli, faulty, drawing, near):
 @pytest.mark.parametrize(
     ("fault", "trigger"), [("odd-overrun", "hidden=333"), ("odd-damage", "hidden=333 threads=2")]
 )
+@pytest.mark.slow_variants
 def test_damage_to_memory_is_confirmed_and_shrunk_to_its_own_trigger(cli, faulty, drawing, fault, trigger):
     drawing({"model": "llama", "hidden": 333, "threads": 2})
     done = cli("explore", "--engine", faulty, "--duration", 1, "--jobs", 1, fault=fault)
@@ -229,6 +233,7 @@ def test_a_refusal_is_no_finding_but_nothing_but_refusals_is_no_pass(cli, drawin
     assert done.code == 125 and not Path("pplreg-findings").exists()
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_findings(cli, faulty, monkeypatch):
     monkeypatch.setenv("FAULT", "fused-bias")
     command = [
@@ -252,7 +257,7 @@ def test_ctrl_c_keeps_the_findings(cli, faulty, monkeypatch):
         assert any("found: " in line for line in search.stderr)
         search.send_signal(signal.SIGINT)
         assert "Traceback" not in search.communicate(timeout=30)[1]
-    assert search.returncode == 130 and len(list(Path("pplreg-findings").glob("*.md"))) == 1
+    assert search.returncode == 130 and len(list(Path("pplreg-findings").glob("*/README.md"))) == 1
 
 
 @pytest.mark.parametrize("words", [["--duration", "0"], ["--shard", "1/2"], ["-o", __file__]])

@@ -108,6 +108,7 @@ def test_going_from_blas_to_8_bit_activations_is_told_and_does_not_fail(cli, for
     assert "it takes 8-bit activations in blocks of 32, and took unrounded activations" in done.out
 
 
+@pytest.mark.slow
 def test_real_offload_agrees_with_the_cpu_and_a_fallback_is_flagged(cli, vulkan):
     done = cli("refresh", *vulkan)
     full, partial = (done.case(name)["provenance"]["run"] for name in ("full", "partial"))
@@ -166,6 +167,7 @@ def test_a_gpus_first_day_ends_in_a_strict_pass(cli, vulkan, no_search):
     assert (done.code, done.verdicts["full"]) == (0, "identical") and done.case("wide-heads")["known"]
 
 
+@pytest.mark.slow
 def test_a_named_device_is_the_one_that_runs(cli, vulkan):
     done = cli("check", *vulkan[:4], "-k", "full", "--backend", "auto", "--device", "vulkan0")
     run = done.case()["provenance"]["run"]
@@ -199,6 +201,7 @@ def test_locate_blames_no_op_of_another_version(cli, foreign):
     assert {"MUL_MAT", "FLASH_ATTN_EXT"} <= {error["op"] for error in done.json["op_errors"]}
 
 
+@pytest.mark.slow
 def test_a_gpu_that_runs_no_matmul_does_not_pass(cli, vulkan):
     # Vulkan has no kernel for this type, so the engine quietly gives its matmuls to the CPU.
     Path("gpu.toml").write_text(GPU_SUITE + '[[case]]\nid = "ternary"\nquantize = "TQ1_0"\n')
@@ -210,6 +213,7 @@ def test_a_gpu_that_runs_no_matmul_does_not_pass(cli, vulkan):
     assert alone.out.count("the GPU was not measured") == 2 and 'errors="1"' in Path("r.xml").read_text()
 
 
+@pytest.mark.slow
 def test_against_another_backend_says_that_the_limits_are_wider(cli, vulkan):
     options = [*vulkan[:4], "--backend", "auto", "-k", "full", "--against", "bundled"]
     done = cli("check", *options)
@@ -218,6 +222,7 @@ def test_against_another_backend_says_that_the_limits_are_wider(cli, vulkan):
         assert cli("check", *options, demand).verdicts == {"full": "incomparable"}
 
 
+@pytest.mark.slow
 def test_a_known_failure_of_the_cpu_twin_leaves_the_gpu_judged(cli, vulkan):
     Path("gpu.toml").write_text(
         GPU_SUITE.replace('id = "full"', 'id = "full"\nknown = "a CPU fault"\nknown_platforms = "cpu-*"')

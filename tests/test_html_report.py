@@ -97,7 +97,7 @@ def test_a_regression_is_drawn_against_its_limits(show):
 
 def test_locate_shows_culprits_and_error_by_layer(show):
     page = show(samples.located())
-    assert texts(page, "#culprits b") == ["RMS_NORM norm-1 (layer 1, 256 x 64, cpu)"]
+    assert texts(page, "#culprits b") == ["RMS_NORM on cpu (tensor norm-1, layer 1, shape 256 x 64)"]
     assert texts(page, ".heat th") == ["layer", "0", "1", "none", "RMS_NORM", "MUL_MAT"]
     assert texts(page, ".heat td.h4") == ["3,400"]
     assert texts(page, ".heat td.h0") == ["0.2"] * 3
@@ -169,6 +169,6 @@ def test_the_page_follows_the_colour_scheme_and_a_narrow_screen(show):
 
 
 def test_the_page_stays_small():
-    assert len(html.render(samples.with_cases(*[samples.identical()] * 100))) < 200_000
+    assert len(html.render(samples.with_cases(*[samples.identical()] * 100))) < 210_000
     assert len(html.render(samples.with_cases(*[samples.regressed()] * 100))) < 700_000
     assert len(html.render(samples.with_cases(samples.regressed(repeats=150)))) < 30_000

@@ -47,6 +47,7 @@ def test_load_and_other_threads_compare_like_with_like(cli, suite):
         ("leak", "state-leak"),
     ],
 )
+@pytest.mark.slow_variants
 def test_kinds_of_variance_are_told_apart(hunt, fault, pattern):
     done = hunt("variance", fault, "--runs", 20)
     reruns = done.case()["reruns"]
@@ -56,6 +57,7 @@ def test_kinds_of_variance_are_told_apart(hunt, fault, pattern):
     assert any(outcome.trace for outcome in kept.cases[0].reruns.outcomes)
 
 
+@pytest.mark.slow
 def test_a_race_that_spares_a_first_context_is_found_with_its_switch(hunt):
     done = hunt("variance", "later-context", "--runs", 20)
     differing = {name for name, (_, odd) in done.case()["reruns"]["conditions"].items() if odd}
@@ -115,6 +117,7 @@ def test_the_node_behind_a_nan_or_a_death(hunt, fault, verdict):
     ("fault", "words"),
     [("fused-bias", "only when they run together"), ("fused-jitter", "vanishes when every node is watched")],
 )
+@pytest.mark.slow_variants
 def test_a_fault_that_watching_hides_is_narrowed_down(hunt, fault, words):
     done = hunt("locate", fault)
     assert [culprit["op"] for culprit in done.json["culprits"]] == ["RMS_NORM", "MUL"]

@@ -147,6 +147,7 @@ def test_on_avx2_the_registry_awaits_only_the_cases_that_show_its_faults():
     [each for each in known_faults() if {"*", "cpu-*"} & set(each.platforms) and "generated" in each.command],
     ids=lambda fault: fault.name,
 )
+@pytest.mark.slow_variants
 def test_the_command_of_a_fault_shows_it(cli, no_search, fault):
     done = cli(*shlex.split(fault.command)[1:])
     assert done.case()["verdict"] in ("crashed", "nonfinite", "inconsistent", "nondeterministic")

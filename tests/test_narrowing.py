@@ -57,12 +57,14 @@ def test_quick_runs_each_shape_once_and_traces_the_base_once(cli, quick, request
 
 
 @pytest.mark.parametrize(("tokens", "case"), [(1, "decode"), (5, "no-flash"), (64, "whole")])
+@pytest.mark.slow_variants
 def test_quick_catches_a_fault_of_any_one_shape(quick, tokens, case):
     add_to_rope(f"scale(node, 0, ggml_nelements(node), 1 + 0.2f * (node->ne[2] == {tokens}));")
     done = quick()
     assert done.code == 1 and done.verdicts[case] == "regressed"
 
 
+@pytest.mark.slow
 def test_quick_gives_many_shapes_a_screening_and_looks_closer_at_one_that_fails(quick, requests):
     edit_suite('[[case]]\nid = "again"\nchunks = 4\n', "")
     steps = list(range(17, 26))
@@ -106,6 +108,7 @@ def test_quick_finds_a_line_that_the_first_choice_of_cases_does_not_run(quick):
         (lambda: add_to_rope("if (node->ne[2] == 5) abort();"), 1, "the engine died while it was traced"),
     ],
 )
+@pytest.mark.slow_variants
 def test_quick_runs_the_whole_suite_where_it_cannot_choose(quick, change, code, why):
     change()
     done = quick()

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 from conftest import edit_baselines, edit_suite, move_to_another_platform, snapshot
 
-from pplreg.commands.explore.saving import write_suite
+from pplreg.commands.explore.draws import case_of
+from pplreg.inputs.suite import as_suite_file
 from pplreg.judge import floor
 
 QUANTIZED = ["generated://tiny", "--quantize", "Q8_0"]
@@ -120,8 +121,9 @@ CORNERS = {
 
 
 @pytest.mark.parametrize("corner", CORNERS)
+@pytest.mark.slow_variants
 def test_the_unchanged_engine_is_sound_in_odd_corners(cli, corner):
-    write_suite(Path("corner.toml"), CORNERS[corner], corner)
+    Path("corner.toml").write_text(as_suite_file(case_of(CORNERS[corner])))
     done = cli("check", "--suite", "corner.toml")
     assert done.code == 125 and "its ops are sound" in done.out
 

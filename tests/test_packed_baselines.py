@@ -48,6 +48,7 @@ def test_one_file_serves_every_corpus_and_keeps_the_other_cases(cli, pack, fault
         (lambda line: f"<<<<<<< ours\n{line}\n=======\n{line}\n>>>>>>> theirs", "lines 3 and 5"),
     ],
 )
+@pytest.mark.slow_variants
 def test_a_damaged_line_is_an_error_of_its_case_until_that_is_refreshed(cli, pack, faulty, damage, words):
     first, second = pack.read_text().splitlines()
     pack.write_text(f"{first}\n{damage(second)}\n")
@@ -59,6 +60,7 @@ def test_a_damaged_line_is_an_error_of_its_case_until_that_is_refreshed(cli, pac
 
 
 @pytest.mark.parametrize("content", ["", "\n\n", "\ufeff"])
+@pytest.mark.slow_variants
 def test_an_emptied_file_is_an_error(cli, pack, content):
     pack.write_text(content)
     done = cli("check", *RUN)

@@ -29,11 +29,12 @@ def run(cli, suite, monkeypatch):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow_variants
 def test_each_case_is_a_test_that_fails_with_its_evidence(run, faulty, monkeypatch, workers):
     monkeypatch.setenv("FAULT", "late-decode")
     told = run(f"--pplreg-engine={faulty}", "-n", workers)
     assert "1 failed, 1 passed, 1 skipped" in told and "FAILED suite.toml::decode" in told
-    assert "from position 48 on" in told and "next: pplreg locate" in told and "Traceback" not in told
+    assert "from position 48 on" in told and "pplreg repro" in told and "Traceback" not in told
 
 
 def test_a_known_failure_is_expected_and_only_chosen_cases_run(run, faulty, monkeypatch):

@@ -86,6 +86,7 @@ def test_markdown_tells_of_failures_first():
         "wrong: regressed",
         "absent: error",
         "Cases",
+        "Not tested",
         "To repeat it",
     ]
     blocks = texts(page, "pre")
@@ -94,9 +95,9 @@ def test_markdown_tells_of_failures_first():
     assert texts(page, "details/pre")[0] == "  loading\nassert failed\n"
     assert texts(page, "details/pre")[-1].splitlines() == [
         *result.notes,
-        "gpu: needs a GPU",
         "close: warning: ROPE newly ran on the CPU",
     ]
+    assert table_under(page, "Not tested") == [["1 case", "for want of a GPU"]]
     assert ["regressed", "1", "wrong"] in table_under(page, "Cases")
     assert f"{wrong.ppl:.4f}" not in "".join(texts(page, ".//td"))  # its weights are random
 

@@ -7,14 +7,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from conftest import LINKING
 
 from pplreg.core.capture import Capture, Tensor
 from pplreg.engine.build import discovery
 from pplreg.reproducer import op
 
 SMALL = ["-f", "sample", "-c", 64, "-b", 64, "-t", 1, "--chunks", 2, "-fa", "on"]
-# The faulty engine's library only wraps the real one, which the linker must then follow.
-LINKING = "-Wl,--no-as-needed,--copy-dt-needed-entries"
 
 
 @pytest.fixture
@@ -53,7 +52,7 @@ def test_a_wrong_op_becomes_a_program_and_a_perplexity(cli, repro, faulty):
     )
     assert done.code == 0 and exit_codes("op", faulty, "odd-rows") == [1, 0]
     suite, page = Path("out/case.toml").read_text(), Path("out/README.md").read_text()
-    assert "generated://llama?width=64&hidden=333" in suite
+    assert re.search(r"generated://llama\?\S*hidden=333", suite)
     flags = shlex.split(
         re.search(r"llama-perplexity (-m .*)", page)[1].replace("-m ", "-m out/").replace("-f ", "-f out/")
     )
@@ -72,6 +71,7 @@ def test_a_fault_of_the_cache_becomes_the_calls_that_show_it(repro, faulty):
     assert "load_file" in Path("out/calls.c").read_text() and not list(Path("out").glob("*.tmp"))
 
 
+@pytest.mark.slow
 def test_a_crash_of_another_command_is_shown_and_the_folder_is_replaced(cli, repro):
     model = "generated://llama?width=64&layers=1&hidden=32&vocabulary=260"
     _, done = repro("softmax-abort", "score", model, *SMALL, "-fa", "off")

@@ -23,6 +23,7 @@ def test_a_cache_operation_agrees_with_plain_decoding(cli, op, unified):
 
 
 @pytest.mark.parametrize("op", ["shift", "rewind", "copy", "restore"])
+@pytest.mark.slow_variants
 def test_a_wrong_cache_operation_is_found_on_its_own_sequence_alone(cli, faulty, op):
     options = ["generated://tiny", *TWO, "--engine", faulty, "--cache-op", op]
     done = cli("check", *options, "--cache-sequence", 1, fault="second-sequence")

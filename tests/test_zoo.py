@@ -36,6 +36,7 @@ def runner():
 
 
 @pytest.mark.parametrize("row", ROWS)
+@pytest.mark.slow_variants
 def test_every_tensor_reaches_the_logits(runner, row, tmp_path):
     generate(recipe_of(row), path := tmp_path / "model.gguf")
     size = CONTEXT.get(row, 48)

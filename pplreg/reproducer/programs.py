@@ -27,15 +27,13 @@ _TEMPLATES.filters["array"] = lambda values: "{" + ", ".join(map(str, values)) +
 _TEMPLATES.filters["plain"] = lambda text: re.sub(r"[^\w .()#-]", "_", text, flags=re.ASCII)
 _APART = 4  # the faulty build's error must be so many times the sound one's
 _LEAST = 1e-14
-_FLAGS = "-w -I$SRC/include -I$SRC/ggml/include -L$LIB -Wl,-rpath,$LIB -lllama -lggml -lggml-base -lm"
+_FLAGS = "-w -I$SRC/include -I$SRC/ggml/include -L$LIB -Wl,-rpath,$LIB -lggml-base -lggml -lllama -lm"
 
 
 def _run(scene: Scene, role: Role, job: Job, source: Path) -> Ran | None:
     """None where this build's API is another."""
     build = scene.engine(role).build
-    libraries = [
-        each for each in reversed(build.libraries) if library_name(each) in ("llama", "ggml", "ggml-base")
-    ]
+    libraries = [each for each in build.libraries if library_name(each) in ("llama", "ggml", "ggml-base")]
     with tempfile.TemporaryDirectory(dir=scene.folder.parent) as scratch:
         program, flags = Path(scratch, "program"), [f"-I{folder}" for folder in build.includes]
         flags += [*map(str, libraries), f"-Wl,-rpath,{libraries[0].parent}", "-lm"]
