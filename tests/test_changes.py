@@ -40,7 +40,7 @@ def test_an_edit_that_no_case_runs_is_not_measured(check):
     assert (done.code, set(done.verdicts.values())) == (125, {"identical"})
     advice = "Not run: ggml_compute_forward_conv_2d. No text model uses it; try test-backend-ops -o CONV_2D."
     assert all(advice in text for text in (done.out, Path("r.xml").read_text()))
-    assert "| `ggml_compute_forward_conv_2d` | `not run: no text model uses it" in Path("r.md").read_text()
+    assert "text model uses it; try test-backend-ops -o CONV_2D" in Path("r.md").read_text()
     assert "--allow-untested" in done.out and "::error" in done.out
     allowed = check("--allow-untested")
     assert allowed.code == 0 and allowed.out.splitlines()[0].endswith("none of the changed code ran")

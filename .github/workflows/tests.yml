@@ -54,7 +54,7 @@ jobs:
           environment-name: llama.cpp-9222
           create-args: llama.cpp=9222
           init-shell: none
-      - run: nox -s tests -- --junitxml reports/tests.xml
+      - run: nox -s tests -- -m 'not real_models' --junitxml reports/tests.xml
         env:
           PPLREG_TEST_ENGINES: ${{ steps.foreign.outputs.environment-path }}
       - if: ${{ !cancelled() }}

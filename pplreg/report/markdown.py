@@ -152,11 +152,11 @@ def _ladder(result: Result) -> list[str]:
 
 
 def render(result: Result) -> str:
-    notes = [*filter(None, [outline.nothing_measured(result)]), *result.notes, *_remarks(result)]
+    notes = [*result.notes, *_remarks(result)]
     parts = [
         f"## pplreg {result.command}: {outline.headline(result)}",
         table(("what", "is"), [[name, code(value)] for name, value in comment.setup(result)]),
-        block(overview.exploration(result)),
+        block([*filter(None, [outline.nothing_measured(result)]), *overview.exploration(result)]),
         *_section("Culprits, likeliest first", block(outline.culprit_lines(result))),
         *_failures(result),
         *_changes(result),
