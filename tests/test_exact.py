@@ -147,9 +147,7 @@ def test_a_sort_is_not_blamed_for_a_nan_that_it_was_given():
 @pytest.mark.parametrize(("width", "first"), [(541, 528), (14336, 8192)])
 def test_all_the_wrong_columns_are_named(width, first):
     x = np.random.default_rng(0).uniform(0.1, 2, (2, width))
-    output = x * np.where(
-        np.arange(width) < first, 1, 1.5 + np.arange(width) % 3
-    )
+    output = x * np.where(np.arange(width) < first, 1, 1.5 + np.arange(width) % 3)
     found = deviation(call("ABS", [x], (1, 1, 2, width)), np.abs(output))
     assert (found.symptom, found.columns) == ("column", (first, width - 1))
 

@@ -68,7 +68,10 @@ def test_a_fault_of_the_cache_becomes_the_calls_that_show_it(repro, faulty):
     traffic = ["--cache-op", "traffic", "--traffic-seed", 2, "-b", 128]
     _, done = repro("short-file", "check", "generated://llama?width=64&layers=1", *SMALL, *traffic)
     assert done.code == 0 and not list(Path("out").glob("*.tmp"))
-    assert "load_file" in Path("out/calls.c").read_text() and exit_codes("calls", faulty, "short-file") == [1, 0]
+    assert "load_file" in Path("out/calls.c").read_text() and exit_codes("calls", faulty, "short-file") == [
+        1,
+        0,
+    ]
 
 
 @pytest.mark.slow

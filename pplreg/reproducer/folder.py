@@ -46,9 +46,7 @@ def _exhibits(scene: Scene) -> tuple[list[Exhibit], bool]:
     (scene.folder / MODEL).symlink_to(model.path)
     if model.adapter:
         (scene.folder / ADAPTER).symlink_to(model.adapter.path)
-    settings = scene.trial.prepared.case.settings
-    is_plain = settings == settings.whole_chunk() and settings.sequences == 1
-    whole = perplexity.exhibit(scene) or (None if is_plain else calls.exhibit(scene))
+    whole = perplexity.exhibit(scene) or calls.exhibit(scene)
     return [*filter(None, [whole]), *op.exhibits(scene)], whole is not None
 
 
