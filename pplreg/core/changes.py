@@ -1,6 +1,7 @@
 """What differs between the tested sources and their base, and which of that ran."""
 
 import re
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 from pydantic import Field
@@ -14,6 +15,12 @@ Demand = Literal["none", "some", "all"]  # how much of the changed code must run
 def is_named_for(kernel: str, word: str) -> bool:
     """As ggml_vec_swiglu_f32 is for the op SWIGLU, and vec_dot_q4_0_q8_0 for the type q4_0."""
     return bool(re.search(rf"(?i)(?<![a-z0-9]){re.escape(word)}(?![a-z0-9])", kernel))
+
+
+def ops_named_by(kernels: Iterable[str], ops: Collection[str]) -> set[str]:
+    """The longest name counts, so a kernel of RMS_NORM is not one of NORM."""
+    named = ([op for op in ops if is_named_for(kernel, op)] for kernel in kernels)
+    return {op for some in named for op in some if not any(op != other and op in other for other in some)}
 
 
 class ChangedKernel(Record):

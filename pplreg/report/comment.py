@@ -1,12 +1,13 @@
 """The rows of the tables that a reviewer of a pull request reads."""
 
 import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from pplreg.core.changes import is_named_for
+from pplreg.core.changes import is_named_for, ops_named_by
 from pplreg.core.result import CaseResult, OpFigures, Result
 from pplreg.report import changed_code, figures, overview
 
@@ -14,6 +15,7 @@ OP_COLUMNS = ("op", "error before", "error now", "cases", "shapes")
 MODEL_COLUMNS = ("case", "perplexity", "baseline", "change", "KL (top 5)", "same top", "verdict")
 _MOVED = 1.25  # the errors of untouched ops move less, when their inputs round another way
 _MOST_SHAPES = 3
+_FLOATS = ("f32", "f16", "bf16")
 _STATES = {"not-run": "not run", "not-built": "not in this build", "unseen": "not seen"}
 
 
@@ -41,12 +43,14 @@ def _rms(values: list[float]) -> float:
     return math.hypot(*values) / math.sqrt(len(values))
 
 
-def _is_changed(result: Result, name: str, now: float, before: float | None) -> bool:
+def _is_changed(result: Result, name: str, ops: Collection[str], now: float, before: float | None) -> bool:
     op, _, weights = name.removesuffix(")").partition("(")
     changed = [each.name for each in result.changes.in_state("ran")] if result.changes else []
-    words = [weights] if weights and op.startswith("MUL_MAT") else op.split(" + ")
+    # Most kernels end in a float type, so that names a matmul only in a dot product.
+    of_the_type = (each for each in changed if weights not in _FLOATS or is_named_for(each, "dot"))
     return (
-        any(is_named_for(kernel, word) for kernel in changed for word in words[:1])
+        op.partition(" ")[0] in ops_named_by(changed, ops)
+        or (op.startswith("MUL_MAT") and any(is_named_for(each, weights) for each in of_the_type))
         or any(each.op == op and each.weight_type in (None, weights) for each in result.culprits)
         or (before is not None and " + " not in op and not before / _MOVED <= now <= before * _MOVED)
     )
@@ -57,12 +61,15 @@ def changed_ops(result: Result) -> Iterator[list[str]]:
     groups: dict[str, dict[str, list[OpFigures]]] = defaultdict(lambda: defaultdict(list))
     for case in result.cases:
         for group, audited in ((case.audit and case.audit.ops) or {}).items():
-            groups[group.partition(" ")[0] if "(" in group else group][case.id].append(audited)
+            # A longer chain, or one with a matmul, has mostly the error of its other ops.
+            if " + " not in group or (group.count(" + ") == 1 and "MUL_MAT" not in group):
+                groups[group.partition(" ")[0] if "(" in group else group][case.id].append(audited)
+    ops = {op for name in groups for op in re.findall("[A-Z][A-Z0-9_]+", name)}
     for name, by_case in sorted(groups.items()):
         found = [each for some in by_case.values() for each in some]
         paired = [each for each in found if each.before is not None]
         before = _rms([each.before or 0 for each in paired]) if paired else None
-        if _is_changed(result, name, now := _rms([each.error for each in paired or found]), before):
+        if _is_changed(result, name, ops, now := _rms([each.error for each in paired or found]), before):
             shapes = sorted({tuple(shape) for each in found for shape in each.shapes}, key=math.prod)
             ends = dict.fromkeys(
                 shapes[at * (len(shapes) - 1) // (_MOST_SHAPES - 1)] for at in range(_MOST_SHAPES)
@@ -96,6 +103,8 @@ def untested(result: Result) -> Iterator[tuple[str, str]]:
     """Each thing, with why."""
     if extent := overview.extent(result) or (result.partial and figures.share_run(result)):
         yield "the rest of the suite", extent
+    if not result.shard and (left := len(result.planned) - len(result.cases)) > 0 and not result.interrupted:
+        yield changed_code.counted(left, "case"), "the run stopped at the first failure"
     for need, count in Counter(case.needs for case in result.cases if case.needs).items():
         yield changed_code.counted(count, "case"), f"for want of {need}"
     if hidden := [case.id for case in result.cases if case.known and case.is_hidden]:

@@ -132,6 +132,7 @@ def _remarks(result: Result) -> list[str]:
             told.setdefault(text, []).append(case.id)
     if len(result.cases) > overview.FEW_CASES:  # a comment has no room for the evidence of each known failure
         known = {text for case in result.cases if case.known for text in case.evidence}
+        known |= {f"warning: {text}" for case in result.cases if case.known for text in case.warnings}
         told = {text: ids for text, ids in told.items() if text not in known}
     return [
         f"{', '.join(ids) if len(ids) <= _MOST_NAMES else f'{ids[0]} and {len(ids) - 1} more'}: {text}"

@@ -63,6 +63,10 @@ class Scene:
 
     def run(self, role: Role, job: Job, command: Sequence[str | Path], more: Mapping[str, str] = {}) -> Ran:
         env = {**os.environ, **dict(job.env), **(HIDE_GPUS if job.backend == "cpu" else {}), **more}
+        # A git ref's libraries are copies, which would load each other from where they were built.
+        own = str(self.engine(role).build.libraries[-1].parent)
+        for name in ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"):
+            env[name] = os.pathsep.join(filter(None, (own, env.get(name))))
         try:
             done = subprocess.run(
                 command,

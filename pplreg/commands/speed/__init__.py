@@ -97,7 +97,9 @@ def speed(
 
     timing.measure(runner, tasks, duration or DEFAULT_DURATION, is_settled)
     flags = {"--duration": duration, "--max-slowdown": max_slowdown, "-d": ",".join(map(str, depths or ()))}
-    words = [str(word) for pair in flags.items() if pair[1] not in (None, "") for word in pair]
+    words = [
+        str(word).removesuffix(".0") for pair in flags.items() if pair[1] not in (None, "") for word in pair
+    ]
     return Result(
         command="speed",
         suite=suite.name if suite else "generated layers",

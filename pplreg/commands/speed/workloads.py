@@ -9,7 +9,7 @@ from pplreg.commands import coverage
 from pplreg.commands.coverage.base import base_of
 from pplreg.commands.coverage.probing import Prober
 from pplreg.core.case import GENERATED, SAMPLE, Case
-from pplreg.core.changes import is_named_for
+from pplreg.core.changes import ops_named_by
 from pplreg.core.errors import UsageError, suggest
 from pplreg.core.runs import RunFailed, RunFailure
 from pplreg.core.speed import Regime
@@ -45,9 +45,7 @@ def ops_to_time(runner: Runner, prepared: PreparedCase, kernels: Collection[str]
     ops = sorted({op.partition("(")[0] for some in run.info.ops.values() for op in some})
     if absent := [name for name in asked if name not in ops]:
         raise UsageError(f"{prepared.case.id} does not run {absent[0]}; {suggest(absent[0], ops)}")
-    named = [op for op in ops if "MUL_MAT" not in op and any(is_named_for(each, op) for each in kernels)]
-    # A kernel of RMS_NORM is not one of NORM.
-    return asked or [op for op in named if not any(op != other and op in other for other in named)]
+    return asked or sorted(op for op in ops_named_by(kernels, ops) if "MUL_MAT" not in op)
 
 
 def tokens_of(case: Case, regime: Regime) -> int:
