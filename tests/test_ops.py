@@ -83,7 +83,8 @@ def test_a_mended_kernel_passes_against_the_old_one_but_not_against_its_baseline
     done = cli("check", *suite, "-k", "whole", "--against", faulty, fault="scale")
     assert (done.code, done.verdicts) == (0, {"whole": "equivalent"})
     assert (
-        "more accurate than the reference: the error of SWIGLU fell" in done.out and "refresh" not in done.out
+        "more accurate than the reference: the relative error of SWIGLU fell" in done.out
+        and "refresh" not in done.out
     )
     edit_suite("threads = 1", "threads = 1\ntolerance.ops = 1000")
     assert cli("refresh", *suite, "-k", "whole", "--engine", faulty, fault="scale").code == 0

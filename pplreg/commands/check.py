@@ -78,7 +78,8 @@ def _blame(gate: Gate, result: Result, failed: Sequence[CaseResult]) -> None:
 def _first_run(gate: Gate, result: Result) -> list[str]:
     """With no baselines of this platform, nothing tells the engine's own failures from those of a change."""
     engines, options = gate.runner.engines, gate.runner.options
-    if engines.against or gate.stored.knows(engines.tested.platform):
+    is_a_suite = gate.suite.built_in or gate.suite.from_file
+    if engines.against or not is_a_suite or gate.stored.knows(engines.tested.platform):
         return []
     if not any(case.exit_code and any(each.signature for each in case.outcomes) for case in result.cases):
         return []

@@ -41,13 +41,15 @@ def refuse_foreign(folder: Path) -> None:
 
 
 def _exhibits(scene: Scene) -> tuple[list[Exhibit], bool]:
-    """With whether the model's own output shows the failure."""
+    """With whether they are the best to be had. A larger case may let llama-perplexity show the failure."""
     model = scene.trial.prepared.model
     (scene.folder / MODEL).symlink_to(model.path)
     if model.adapter:
         (scene.folder / ADAPTER).symlink_to(model.adapter.path)
-    whole = perplexity.exhibit(scene) or calls.exhibit(scene)
-    return [*filter(None, [whole]), *op.exhibits(scene)], whole is not None
+    by_the_tool, settings = perplexity.exhibit(scene), scene.trial.prepared.case.settings
+    whole = by_the_tool or calls.exhibit(scene)
+    is_final = by_the_tool or (whole and (settings.step or settings != settings.plain()))
+    return [*filter(None, [whole]), *op.exhibits(scene)], bool(is_final)
 
 
 def _deliver(scene: Scene, run: Result, exhibits: list[Exhibit], folder: Path) -> None:
@@ -71,9 +73,9 @@ def write(folder: Path, run: Result, candidates: Iterable[Failing], opened: Open
             opened(case) as (trial, prepare),
         ):
             (draft := Path(scratch, "draft")).mkdir()
-            exhibits, whole = _exhibits(scene := Scene(trial, prepare, failure, record, draft))
-            if best is None or len(exhibits) > len(best):
+            exhibits, is_final = _exhibits(scene := Scene(trial, prepare, failure, record, draft))
+            if best is None or len(exhibits) + is_final > len(best):
                 _deliver(scene, run, best := exhibits, folder)
-        if whole:
+        if is_final:
             break
     return best or []

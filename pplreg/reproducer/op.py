@@ -58,8 +58,10 @@ def _test_case(scene: Scene, job: Job, line: str) -> Exhibit | None:
         return None
     (scene.folder / LINE).write_text(line + "\n")
     runs = {role: scene.run(role, job, [tool, *words]) for role, tool in tools.items()}
-    if any((ran.code == 0) == (role is Role.TESTED) or "Usage:" in ran.output for role, ran in runs.items()):
-        (scene.folder / LINE).unlink()  # its random inputs miss the fault, or it has no --test-file
+    # It may have no --test-file, or stumble over a NaN in a tensor that it did not fill.
+    misfired = any(word in ran.output for ran in runs.values() for word in ("Usage:", "[NONE]"))
+    if misfired or any((ran.code == 0) == (role is Role.TESTED) for role, ran in runs.items()):
+        (scene.folder / LINE).unlink()
         return None
     rows = [
         (
