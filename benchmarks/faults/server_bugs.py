@@ -136,11 +136,14 @@ BUGS = (
         ops=("FLASH_ATTN_EXT",),
         edits=(
             Edit(
-                f"{CUDA}/fattn-common.cuh",
-                anchor="// K/V are shared by all slices when read through kv_rows",
-                text="""if (PLANTED("sequence-offset-32-bits")) {
-                    nb13 = (int32_t) nb13;
-                    nb23 = (int32_t) nb23;
+                f"{CUDA}/fattn.cu",
+                after="void ggml_cuda_flash_attn_ext(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {",
+                anchor="ggml_cuda_set_device(ctx.device);",
+                text="""ggml_tensor node = *dst, keys = *dst->src[1], values = *dst->src[2];
+                if (PLANTED("sequence-offset-32-bits")) {
+                    keys.nb[3] = (int32_t) keys.nb[3];
+                    values.nb[3] = (int32_t) values.nb[3];
+                    node.src[1] = &keys, node.src[2] = &values, dst = &node;
                 }
                 """,
             ),

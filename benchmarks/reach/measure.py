@@ -66,8 +66,10 @@ def _measure_some(options: Options, cases: Sequence[Case]) -> dict[str, Reach]:
 
 def measure(options: Options, cases: Sequence[Case]) -> Measured:
     count = min(usable_cpus(), options.jobs or 8)
-    with ProcessPoolExecutor(count) as processes:
-        parts = processes.map(partial(_measure_some, options), [cases[at::count] for at in range(count)])
+    small, large = ([case for case in cases if bool(case.gpu_memory) == big] for big in (False, True))
+    shares = [large, *(small[at::count] for at in range(count))]  # two large ones may not fit together
+    with ProcessPoolExecutor(count + bool(large)) as processes:
+        parts = processes.map(partial(_measure_some, options), shares)
         reached = {name: reach for part in parts for name, reach in part.items()}
     with Runner(options) as runner:
         engine = runner.engines.tested

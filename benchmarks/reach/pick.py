@@ -10,6 +10,7 @@ from benchmarks.reach.measure import Measured
 
 # A cost of 1 is that of opening a context. The budgets keep `default` quick, and the baselines small.
 _WORK_OF_A_CONTEXT = 4e8
+_GPU_SPEED = 1000  # in cores, for a case that no CPU runs
 _USUAL_COST, _DEAREST_IN_DEFAULT = 2.3, 40
 _DEFAULT_COST, _MOST_CASES = 800, 440
 # What one of each is worth, beside a basic block of a CPU kernel.
@@ -37,7 +38,8 @@ def _offer(candidate: Candidate, measured: Sequence[Measured]) -> _Offer | None:
         if each.families:
             needed |= {each.families[kernel] for kernel in reach.code}
             kernels |= set(reach.code)
-    cost = 1 + max(reach.work for reach in reaches.values()) / _WORK_OF_A_CONTEXT
+    speed = _GPU_SPEED if candidate.keys.get("requires") == "gpu" else 1
+    cost = 1 + max(reach.work for reach in reaches.values()) / speed / _WORK_OF_A_CONTEXT
     blocks = reaches["cpu"].code if "cpu" in reaches else ()
     return _Offer(candidate, cost, frozenset(needed), frozenset(blocks), frozenset(kernels))
 
