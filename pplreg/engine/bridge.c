@@ -740,7 +740,8 @@ void pr_outline(struct ggml_tensor *tensor, struct pr_outline *out) {
     out->matrix_type = matrix ? ggml_type_name(matrix->type) : "";
     out->tokens = tensor->ne[tensor->op == GGML_OP_MUL_MAT ? 1 : 2];
     out->memory = node_behind(tensor);
-    out->largest = tensor->op == GGML_OP_SET_ROWS ? 0 : ggml_nelements(tensor);
+    // SET_ROWS gives the whole cache, of which only the rows that it wrote are widened.
+    out->largest = ggml_nelements(tensor) / (tensor->op == GGML_OP_SET_ROWS ? 32 : 1);
     out->kind = kind_of(tensor, false);
     for (int i = 0; i < 8; i++) {
         out->sources[i] = node_behind(tensor->src[i]);
@@ -753,7 +754,21 @@ void pr_outline(struct ggml_tensor *tensor, struct pr_outline *out) {
 // The inputs of a split may still be on their way to the device.
 void pr_synchronize(struct pr_context *context) { llama_synchronize(context->llama); }
 
-void pr_read(struct ggml_tensor *tensor, void *data) { ggml_backend_tensor_get(tensor, data, 0, ggml_nbytes(tensor)); }
+// A view of a roomy cache can span gigabytes, so the wide gaps between its rows are not read.
+static void read_part(struct ggml_tensor *whole, struct ggml_tensor part, char *data, size_t offset) {
+    int outer = 1;
+    for (int i = 2; i < 4; i++) {
+        if (part.ne[i] > 1 && (part.ne[outer] == 1 || part.nb[i] > part.nb[outer])) outer = i;
+    }
+    struct ggml_tensor slice = part;
+    slice.ne[outer] = 1;
+    if (part.ne[outer] <= 1 || part.nb[outer] < ggml_nbytes(&slice) + (1 << 20)) {
+        return ggml_backend_tensor_get(whole, data + offset, offset, ggml_nbytes(&part));
+    }
+    for (int64_t at = 0; at < part.ne[outer]; at++) read_part(whole, slice, data, offset + at * part.nb[outer]);
+}
+
+void pr_read(struct ggml_tensor *tensor, void *data) { read_part(tensor, *tensor, data, 0); }
 void pr_write(struct ggml_tensor *tensor, void *data) { ggml_backend_tensor_set(tensor, data, 0, ggml_nbytes(tensor)); }
 
 bool pr_to_float(int type, const void *data, float *values, int64_t count) {

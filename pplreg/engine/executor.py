@@ -28,7 +28,7 @@ from pplreg.store import runs as cache
 from pplreg.store.files import cache_dir, digest_of, key_of
 
 _PROCESS_BYTES, _DRIVER_BYTES = 200 << 20, 600 << 20
-_LONG_PARAMETERS = 5e7
+_LONG_PARAMETERS, _LONG_CONTEXT = 5e7, 16_000
 T = TypeVar("T")
 
 
@@ -45,6 +45,8 @@ def _lane(request: RunRequest, engine: Engine) -> Lane:
     settings = request.job.settings
     if request.job.backend == "cpu":
         return "long" if engine.gpus and request.model.parameters > _LONG_PARAMETERS else "plain"
+    if settings.ctx_size > _LONG_CONTEXT:  # most of its time goes into masks, on the host
+        return "long"
     return "turns" if (settings.stepwise or settings.ramp) and settings.gpu_layers < 0 else "plain"
 
 
@@ -70,7 +72,7 @@ def need_of(request: RunRequest, engine: Engine) -> Need:
         request.job.env,
         # Repacking copies the weights; and a GPU may share the host's memory.
         host_bytes=_PROCESS_BYTES + logits + working + (model.file_bytes if on_cpu else _DRIVER_BYTES),
-        device_bytes=0 if on_cpu else _DRIVER_BYTES + working,
+        device_bytes=0 if on_cpu else max(_DRIVER_BYTES + working, request.job.gpu_bytes),
         model=(request.job.model, settings.gpu_layers, settings.repack),
         avoid_process=request.avoid_process,
     )

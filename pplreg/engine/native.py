@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pplreg.core.errors import PplregError
-from pplreg.engine.build.discovery import Build
+from pplreg.engine.build.discovery import Build, library_name
 from pplreg.engine.protocol import Launch
 from pplreg.store.files import cache_dir, key_of
 from pplreg.store.seals import made_and_sealed
@@ -112,6 +112,13 @@ def compile_cuda_tracer(homes: Sequence[Path]) -> Path:
     return _compile("cuda", [*flags, f"-Wl,-rpath,{library.parent}"], source=_TRACERS)
 
 
+def _pipeline_keeper(build: Build) -> Path | None:
+    if sys.platform != "linux" or "ggml-vulkan" not in map(library_name, build.all_libraries()):
+        return None
+    folder = json.dumps(str(cache_dir("pipelines")), ensure_ascii=False)
+    return _compile("pipelines", ["-O2", f"-DFOLDER={folder}", "-ldl"])
+
+
 def prepare(build: Build) -> Launch:
     paths = [folder / name for folder in build.includes for name in _HEADERS if (folder / name).exists()]
     headers = "".join(path.read_text(encoding="utf-8", errors="replace") for path in paths)
@@ -126,4 +133,5 @@ def prepare(build: Build) -> Launch:
         *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []),
     ]
     bridge = _compile("bridge", flags, build.includes, headers)
-    return Launch(build.libraries, build.backend_folder, bridge, compile_reducer(), frozenset(features))
+    helpers = (bridge, compile_reducer(), _pipeline_keeper(build))
+    return Launch(build.libraries, build.backend_folder, *helpers, frozenset(features))

@@ -15,7 +15,7 @@ from pplreg.engine.worker import Variables, Worker
 # A GPU runs one process at a time. A few keep it busy while the others load, and more only queue.
 # Of those that take turns, one decodes while the other loads. An audit spends most of its time on the host.
 Lane = Literal["plain", "turns", "audit", "long"]
-MOST_ON_A_GPU: dict[Lane, int] = {"plain": 3, "turns": 2, "audit": 6}
+MOST_ON_A_GPU: dict[Lane, int] = {"plain": 3, "turns": 2, "audit": 6, "long": 4}
 _LONG_SHARE = 0.7  # of the cores, for long runs on the CPU beside a GPU; the rest keep the GPU busy
 _SLEEPING = (("OMP_WAIT_POLICY", "passive"),)
 _SPARE_PROCESSES = 4  # beyond two for each job: those of other engines, backends and variables
@@ -137,7 +137,7 @@ class EnginePool:
 
     def _lane_has_room(self, need: Need) -> bool:
         if need.on_cpu:
-            long = [other.cores for other in self._busy.values() if other.lane == need.lane == "long"]
+            long = [x.cores for x in self._busy.values() if x.on_cpu and x.lane == need.lane == "long"]
             return not long or sum(long) + need.cores <= _LONG_SHARE * self.capacity.cores
         on_gpu = [other for other in self._busy.values() if not other.on_cpu]
         # Runs with their own variables are few. Waiting for their process is quicker than starting another.

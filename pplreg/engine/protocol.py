@@ -21,6 +21,7 @@ class Launch:
     backend_folder: Path  # where loadable backends are
     bridge: Path
     reducer: Path
+    pipeline_keeper: Path | None  # for Vulkan
     features: frozenset[str]  # the optional parts of the API that the headers have
     tracers: tuple[Path, ...] | None = None  # of a traced engine; Metal needs none, as its log tells
     wrapper: tuple[str, ...] = ()  # a command that the process runs under

@@ -132,15 +132,18 @@ static struct sign *recall(uint64_t handle) {
 
 #define REAL(function) ((__typeof__(function) *)dlsym(dlopen("libvulkan.so.1", RTLD_NOW), #function))
 
+// pipelines.c stands between this and the loader.
+#define KEPT(function) ((__typeof__(function) *)dlsym(RTLD_DEFAULT, "pr_kept_" #function))
+
 int vkCreateShaderModule(void *device, const struct module_info *info, const void *allocator, uint64_t *module) {
-    int status = REAL(vkCreateShaderModule)(device, info, allocator, module);
+    int status = KEPT(vkCreateShaderModule)(device, info, allocator, module);
     if (!status) remember(*module, sign_of(pr_shader_sign(info->code, info->size)));
     return status;
 }
 
 int vkCreateComputePipelines(void *device, uint64_t cache, uint32_t count, const struct pipeline_info *infos,
                              const void *allocator, uint64_t *pipelines) {
-    int status = REAL(vkCreateComputePipelines)(device, cache, count, infos, allocator, pipelines);
+    int status = KEPT(vkCreateComputePipelines)(device, cache, count, infos, allocator, pipelines);
     for (uint32_t i = 0; !status && i < count; i++) remember(pipelines[i], recall(infos[i].stage.module));
     return status;
 }

@@ -22,6 +22,7 @@ KINDS = {
     "references": "runs of --against engines",
     "coverage": "which code changed, and which cases run it",
     "identities": "hashes of models",
+    "pipelines": "Vulkan's compiled shaders",
     "native": "compiled helpers",
     "scratch": "what runs need only while they last",
 }

@@ -143,7 +143,8 @@ def confirm_context(log: str, settings: Settings) -> bool | None:
         raise mismatch("kv_unified", "true", "false", optional_path=True)
     if settings.swa_full and "SWA KV cache" in log and "full-size SWA" not in log:
         raise mismatch("swa_full", "true", "false", optional_path=True)
-    states = re.findall(r"(?:flash_attn += |Flash Attention.*?)(enabled|disabled|\b[01]\b)", log)
+    # "Flash Attention over K/V rows" is a further path, whose refusal leaves flash attention on.
+    states = re.findall(r"(?:flash_attn += |Flash Attention(?! over).*?)(enabled|disabled|\b[01]\b)", log)
     flash_attn = states[-1] in ("enabled", "1") if states else None
     if settings.flash_attn != "auto" and flash_attn != (settings.flash_attn == "on"):
         raise mismatch(

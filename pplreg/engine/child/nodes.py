@@ -84,7 +84,7 @@ class Hook:
         )
 
     def read(self, tensor: int) -> Array:
-        data = np.empty(self.facts(tensor).bytes, np.uint8)
+        data = np.zeros(self.facts(tensor).bytes, np.uint8)
         self.api.pr_read(tensor, data.ctypes.data)
         return data
 
