@@ -212,6 +212,7 @@ def test_gpu_runs_with_their_own_variables_share_one_process(engine, env, expect
         (True, "long", "plain", False),
         (False, "turns", "turns", True),
         (False, "turns", "plain", False),
+        (False, "plain", "long", False),
     ],
 )
 def test_a_full_lane_leaves_room_for_the_others(engine, on_cpu, busy, lane, expected):

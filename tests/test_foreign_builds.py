@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pplreg.store.files import shipped
+from pplreg.store.files import cache_dir, shipped
 
 PREFIXES = [Path(name) for name in os.environ.get("PPLREG_TEST_ENGINES", "").split(os.pathsep) if name]
 LARGE_BATCH = ["-f", "sample", "-c", 128, "-b", 128, "-t", 1, "--chunks", 1, "-fa", "on"]  # reaches BLAS
@@ -141,6 +141,18 @@ def test_a_case_that_needs_more_memory_than_the_gpu_has_is_skipped(cli, vulkan):
     Path("gpu.toml").write_text(GPU_SUITE.replace('id = "full"', 'id = "full"\ngpu_memory = 5000'))
     done = cli("check", *vulkan, "-k", "full")
     assert done.case()["evidence"] == ["needs 5000 GiB of free GPU memory"] and done.code == 125
+
+
+def test_pipelines_are_kept_for_other_processes_and_damaged_ones_made_again(cli, vulkan, tiny, small):
+    def score():
+        done = cli("score", tiny, *small, *vulkan[2:])
+        return done.case()["ppl"], {path: path.read_bytes() for path in cache_dir("pipelines").iterdir()}
+
+    first, kept = score()
+    for path, content in kept.items():
+        path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    again, mended = score()
+    assert again == first and len([path for path in kept if mended[path] == kept[path]]) > 3
 
 
 FIRST_DAY = """

@@ -54,6 +54,13 @@ def test_only_cases_with_other_bits_are_audited(cli, suite, faulty):
     assert audit["nodes"] > 10 and 0 < audit["times_rounding"] < 1 and audit["unjudged"] == []
 
 
+@pytest.mark.parametrize("flash", ["on", "off"])
+def test_attention_is_judged_where_its_sequences_lie_far_apart(cli, tiny, flash):
+    roomy = ["-f", "sample", "-c", 16, "-b", 32, "--chunks", 2, "-t", 1, "--cache-size", 40_000, "-fa", flash]
+    audit = cli("refresh", tiny, *roomy).case()["audit"]
+    assert audit["unjudged"] == [] and 0 < audit["times_rounding"] < 1
+
+
 def test_one_engine_with_no_baseline_tells_whether_a_kernel_is_at_fault(cli, tiny, small, faulty):
     sound, wrong = (cli("check", tiny, *small, "--engine", faulty, fault=fault) for fault in (None, "scale"))
     assert sound.code == 125 and "its ops are sound" in sound.out and "pplreg refresh" in sound.out

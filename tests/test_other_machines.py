@@ -266,6 +266,13 @@ def test_a_lone_gpu_stands_in_for_two_under_its_own_name(monkeypatch):
         assert engine.emulation == ()
 
 
+def test_flash_attention_stays_on_when_only_its_path_over_rows_is_refused():
+    said = "flash_attn = enabled\nresolve_fused_ops: Flash Attention{} not supported, set to disabled"
+    assert log.confirm_context(said.format(" over K/V rows"), Settings(flash_attn="on")) is True
+    with pytest.raises(Unsupported, match="flash_attn did not take effect"):
+        log.confirm_context(said.format(""), Settings(flash_attn="on"))
+
+
 def test_a_split_is_confirmed_and_one_that_the_engine_lacks_is_no_error():
     loaded, split = "offloaded 3/3 layers to GPU\n{} model buffer size = 1 MiB", Settings(split_mode="tensor")
     assert log.confirm_load("creating a Meta device\n" + loaded.format("Meta()"), split, "cuda") == (3, 3)

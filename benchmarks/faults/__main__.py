@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks.faults import (
     blind_bugs,
+    blind_gpu_bugs,
     cost,
     edits,
     engines,
@@ -38,7 +39,7 @@ REAL = {
     "bugs known beforehand": (known_bugs.BUGS, 1.0),
     "bugs found later": (later_bugs.BUGS, 0.8),
     "bugs of sizes and traffic": (server_bugs.BUGS, 1.0),
-    "the blind sample": (blind_bugs.BUGS, 0.75),
+    "the blind sample": ((*blind_bugs.BUGS, *blind_gpu_bugs.BUGS), 0.75),
 }
 PLANTED = (*(change for changes, _ in GROUPS.values() for change in changes), *erratic.CHANGES)
 BUGS = tuple(bug for bugs, _ in REAL.values() for bug in bugs)

@@ -115,10 +115,12 @@ class Bug:
     """What to give `test-backend-ops -o`."""
     witness: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """Arguments of `pplreg.score` under which it changes bits, where no case of the suite shows that."""
+    needs_gpu: bool = False
+    """It lies in the host's code, but shows only beside a GPU."""
 
     @property
     def backend(self) -> str:
-        return "cuda" if any(edit.file.startswith(CUDA) for edit in self.edits) else "cpu"
+        return "cuda" if self.needs_gpu or any(edit.file.startswith(CUDA) for edit in self.edits) else "cpu"
 
 
 @contextmanager

@@ -7,7 +7,6 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
@@ -61,11 +60,7 @@ def commands(runner, model, *flags):
     text = cache_dir("scratch") / "wiki.test.raw"
     text.write_text(load_corpus(WIKITEXT).text + "\n", encoding="utf-8")
     shared = ["-m", model, "-f", text, "-t", default_threads(), *flags]
-    build, options = runner.engines.tested.build, runner.options
-    folder = build.libraries[-1].parent
-    peer = next(
-        path for home in (folder, folder.parent / "bin") if (path := Path(home, "llama-perplexity")).exists()
-    )
+    peer, options = runner.engines.tested.build.tool("llama-perplexity"), runner.options
     engine = ["--engine", options.engine, *(["--headers", options.headers] if options.headers else [])]
     offload = ["-dev", "none"] if runner.engines.tested.backend == "cpu" else ["-ngl", "999"]
     return [*PPLREG, "score", *engine, "--backend", runner.engines.tested.backend, *shared], [

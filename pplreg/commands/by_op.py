@@ -1,7 +1,6 @@
 """Chooses the cases that run an op, for `check --op`."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -10,6 +9,7 @@ from pplreg.checks.lookup import StoredBaselines
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError, UsageError, suggest
 from pplreg.core.runs import Run
+from pplreg.core.threads import side_by_side
 from pplreg.engine.machine import fast_cores
 from pplreg.inputs.known_faults import may_fail
 from pplreg.inputs.suite import Suite
@@ -46,12 +46,10 @@ class _Census:
 
     def of_all(self, trusting: bool) -> dict[str, set[str]]:
         """If `trusting`, a baseline's list spares the run."""
-        threads = ThreadPoolExecutor(self._jobs)
-        try:
-            ops = threads.map(lambda name: (trusting and self.recorded(name)) or self.live(name), self._cases)
-            return dict(zip(self._cases, ops, strict=True))
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+        ops = side_by_side(
+            lambda name: (trusting and self.recorded(name)) or self.live(name), self._cases, self._jobs
+        )
+        return dict(zip(self._cases, ops, strict=True))
 
     def running(self, op: str) -> set[str]:
         """With the cases whose ops are not known, since that op may be what stops them."""

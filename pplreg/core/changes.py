@@ -10,6 +10,7 @@ from pplreg.core.records import Record
 
 KernelState = Literal["ran", "not-run", "not-built", "unseen"]
 Demand = Literal["none", "some", "all"]  # how much of the changed code must run
+_SHORTEST_PART = 4  # a shorter op, such as ADD, must be a whole word of the kernel's name
 
 
 def is_named_for(kernel: str, word: str) -> bool:
@@ -19,7 +20,12 @@ def is_named_for(kernel: str, word: str) -> bool:
 
 def ops_named_by(kernels: Iterable[str], ops: Collection[str]) -> set[str]:
     """The longest name counts, so a kernel of RMS_NORM is not one of NORM."""
-    named = ([op for op in ops if is_named_for(kernel, op)] for kernel in kernels)
+
+    def names(kernel: str, op: str) -> bool:
+        is_part = len(op) >= _SHORTEST_PART and op.replace("_", "") in kernel.upper().replace("_", "")
+        return is_part or is_named_for(kernel, op)
+
+    named = ([op for op in ops if names(kernel, op)] for kernel in kernels)
     return {op for some in named for op in some if not any(op != other and op in other for other in some)}
 
 

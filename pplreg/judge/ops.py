@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from pplreg.core.audit import Audit, Growth, KnownRounding, Reading, Rounding
 from pplreg.core.result import OpFigures
@@ -66,12 +66,13 @@ def changes(
     return grown, methods
 
 
+def rms(values: Sequence[float]) -> float:
+    return math.hypot(*values) / math.sqrt(len(values))
+
+
 def errors(audit: Audit) -> dict[str, float]:
     """The relative error of each group."""
-    return {
-        group: math.hypot(*(reading.deviation.error for reading in readings)) / len(readings) ** 0.5
-        for group, readings in _by_group(audit).items()
-    }
+    return {group: rms([each.deviation.error for each in some]) for group, some in _by_group(audit).items()}
 
 
 def figures(audit: Audit, before: Mapping[str, float]) -> dict[str, OpFigures]:

@@ -9,7 +9,9 @@ import numpy as np
 
 from pplreg.core.changes import is_named_for, ops_named_by
 from pplreg.core.result import CaseResult, OpFigures, Result
+from pplreg.judge.ops import rms
 from pplreg.report import changed_code, figures, overview
+from pplreg.report.ops import without_batch
 
 OP_COLUMNS = ("op", "error before", "error now", "cases", "shapes")
 MODEL_COLUMNS = ("case", "perplexity", "baseline", "change", "KL (top 5)", "same top", "verdict")
@@ -39,10 +41,6 @@ def kernels(result: Result) -> list[tuple[str, str]]:
     return [(each.name, changed_code.extent(each)) for each in ran]
 
 
-def _rms(values: list[float]) -> float:
-    return math.hypot(*values) / math.sqrt(len(values))
-
-
 def _is_changed(result: Result, name: str, ops: Collection[str], now: float, before: float | None) -> bool:
     op, _, weights = name.removesuffix(")").partition("(")
     changed = [each.name for each in result.changes.in_state("ran")] if result.changes else []
@@ -63,13 +61,13 @@ def changed_ops(result: Result) -> Iterator[list[str]]:
         for group, audited in ((case.audit and case.audit.ops) or {}).items():
             # A longer chain, or one with a matmul, has mostly the error of its other ops.
             if " + " not in group or (group.count(" + ") == 1 and "MUL_MAT" not in group):
-                groups[group.partition(" ")[0] if "(" in group else group][case.id].append(audited)
+                groups[without_batch(group)][case.id].append(audited)
     ops = {op for name in groups for op in re.findall("[A-Z][A-Z0-9_]+", name)}
     for name, by_case in sorted(groups.items()):
         found = [each for some in by_case.values() for each in some]
         paired = [each for each in found if each.before is not None]
-        before = _rms([each.before or 0 for each in paired]) if paired else None
-        if _is_changed(result, name, ops, now := _rms([each.error for each in paired or found]), before):
+        before = rms([each.before or 0 for each in paired]) if paired else None
+        if _is_changed(result, name, ops, now := rms([each.error for each in paired or found]), before):
             shapes = sorted({tuple(shape) for each in found for shape in each.shapes}, key=math.prod)
             ends = dict.fromkeys(
                 shapes[at * (len(shapes) - 1) // (_MOST_SHAPES - 1)] for at in range(_MOST_SHAPES)

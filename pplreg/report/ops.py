@@ -22,7 +22,8 @@ def _method(name: str) -> str:
     )
 
 
-def _group(name: str) -> str:
+def without_batch(name: str) -> str:
+    """As MUL_MAT(q4_0) for the group `MUL_MAT(q4_0) many`."""
     return name.partition(" ")[0] if "(" in name else name
 
 
@@ -38,7 +39,7 @@ def soundness(finding: Audited) -> str:
 
 def more_exact(finding: Audited) -> str:
     group, (then, now) = max(finding.more_exact.items(), key=lambda item: item[1][0] - item[1][1])
-    return f"the relative error of {_group(group)} fell from {then:.1g} to {now:.1g}"
+    return f"the relative error of {without_batch(group)} fell from {then:.1g} to {now:.1g}"
 
 
 def notes(finding: Audited | NotAudited) -> list[str]:
@@ -50,7 +51,8 @@ def notes(finding: Audited | NotAudited) -> list[str]:
             for op in finding.unjudged
         ),
         *(
-            f"{_group(group)} rounds in another sound way: it takes {_method(now)}, and took {_method(then)}"
+            f"{without_batch(group)} rounds in another sound way: "
+            f"it takes {_method(now)}, and took {_method(then)}"
             for group, (then, now) in finding.new_methods.items()
         ),
     ]

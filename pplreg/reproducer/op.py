@@ -53,7 +53,9 @@ def _line(captured: Capture) -> str | None:
 
 def _test_case(scene: Scene, job: Job, line: str) -> Exhibit | None:
     words = ["test", "--test-file", LINE, *(["-b", "CPU"] if job.backend == "cpu" else [])]
-    tools = {role: tool for role in scene.roles if (tool := scene.tool(role, "test-backend-ops"))}
+    tools = {
+        role: tool for role in scene.roles if (tool := scene.engine(role).build.tool("test-backend-ops"))
+    }
     if job.backend == "cpu" and Role.TESTED not in tools:  # its reference is mostly the very same kernel
         return None
     (scene.folder / LINE).write_text(line + "\n")

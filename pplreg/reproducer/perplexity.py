@@ -118,7 +118,7 @@ class _Search:
         return {"crashed": "crashes", "hung": "hangs", "unsupported": "is refused"}[run.kind]
 
     def _printed(self, request: RunRequest, scored: Figure) -> Figure:
-        if not (tool := self._scene.tool(request.role, "llama-perplexity")):
+        if not (tool := self._scene.engine(request.role).build.tool("llama-perplexity")):
             return scored
         for _ in range(_PASSES_OF_A_RACE):  # on a busy machine, it may exit before its last line is printed
             ran = self._scene.run(request.role, request.job, [tool, *_words(request.job)])
@@ -128,12 +128,17 @@ class _Search:
                 return ran.death or "is refused"
         raise PplregError("llama-perplexity printed no perplexity")
 
+    def _only_the_faulty_build_fails(self, group: list[RunRequest], figures: list[Figure]) -> bool:
+        if any(each.role is Role.AGAINST for each in group):
+            return isinstance(figures[-1], float)
+        theirs = (self._on(Role.AGAINST, each) for each in group if self._scene.trial.against)
+        return "is refused" not in figures and all(isinstance(self._scored(each), float) for each in theirs)
+
     def _gap(self, group: list[RunRequest], figures: list[Figure]) -> float:
         """How plainly the figures show a fault. 0 where they do not."""
         numbers = [each for each in figures if isinstance(each, float)]
         if len(numbers) < len(figures):
-            alone = len({each.role for each in group}) == 1 and "is refused" not in figures
-            return math.inf if alone or (isinstance(figures[-1], float) and len(self._scene.roles) > 1) else 0
+            return math.inf if self._only_the_faulty_build_fails(group, figures) else 0
         gap = math.log(max(numbers) / min(numbers))
         if group[-1].repeat:  # any difference between reruns is a fault
             return math.inf if len({f"{each:.4f}" for each in numbers}) > 1 else 0
@@ -164,7 +169,7 @@ class _Search:
             for each, line, figure in zip(group, lines, figures, strict=True)
         ]
         lacking = dict.fromkeys(
-            BUILDS[x.role] for x in group if not self._scene.tool(x.role, "llama-perplexity")
+            BUILDS[x.role] for x in group if not self._scene.engine(x.role).build.tool("llama-perplexity")
         )
         remark = (
             f"Built without that tool, and so run through libllama in the same way: {', '.join(lacking)}."

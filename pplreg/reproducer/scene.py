@@ -54,13 +54,6 @@ class Scene:
     def engine(self, role: Role) -> Engine:
         return self.trial.executor.engines(role)
 
-    def tool(self, role: Role, name: str) -> Path | None:
-        """One of llama.cpp's programs, if the build has it."""
-        folder = self.engine(role).build.libraries[-1].parent
-        return next(
-            (home / name for home in (folder, folder.parent / "bin") if (home / name).is_file()), None
-        )
-
     def run(self, role: Role, job: Job, command: Sequence[str | Path], more: Mapping[str, str] = {}) -> Ran:
         env = {**os.environ, **dict(job.env), **(HIDE_GPUS if job.backend == "cpu" else {}), **more}
         # A git ref's libraries are copies, which would load each other from where they were built.

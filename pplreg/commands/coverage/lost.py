@@ -4,12 +4,13 @@ The numbers stay right when a fast path is lost, so no other check sees it.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 
 from pplreg.commands.coverage import reference_map
 from pplreg.commands.coverage.probing import CaseTrace, Prober
 from pplreg.core.case import Case
+from pplreg.core.cover import greedy_cover
 from pplreg.engine.coverage.kernels import KernelTracer
 from pplreg.engine.coverage.sought import family
 from pplreg.runner.runner import Runner
@@ -17,13 +18,6 @@ from pplreg.runner.runner import Runner
 
 def _signs(traces: Mapping[str, CaseTrace]) -> dict[str, set[str]]:
     return {name: set(trace.runs[0].signs) for name, trace in traces.items()}
-
-
-def _fewest(reached: Mapping[str, set[str]]) -> Iterator[str]:
-    left = set[str]().union(*reached.values())
-    while left:
-        yield (best := max(reached, key=lambda name: len(reached[name] & left)))
-        left -= reached[best]
 
 
 def _form(signature: str) -> tuple[str, int]:
@@ -52,7 +46,7 @@ def no_longer_run(runner: Runner, cases: Sequence[Case]) -> list[str]:
     if not (then and ours):
         return [family(each) for each in sorted(then)]
     with closing(Prober(runner, ours.traced)) as prober:
-        now, first = set[str](), set(_fewest(reached))
+        now, first = set[str](), set(greedy_cover(reached))
         for names in (first, set(reached) - first):
             prober.probe([case for case in cases if case.id in names], twins=False)
             now = ours.names(set[str]().union(*_signs(prober.traces).values()))

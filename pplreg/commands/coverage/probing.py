@@ -2,7 +2,6 @@
 
 import fnmatch
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from pplreg.checks.twins import twins_of
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError
 from pplreg.core.runs import Reach, Role, Run, RunRequest, Tokens
+from pplreg.core.threads import side_by_side
 from pplreg.engine.coverage.sought import Sought, Traced
 from pplreg.engine.machine import fast_cores
 from pplreg.runner.prepared import PreparedCase
@@ -88,11 +88,7 @@ class Prober:
             if wanted():
                 self.reached[case.id] = self.reached.get(case.id, set()) | self.reach(case, twins)
 
-        threads = ThreadPoolExecutor(self._jobs)
-        try:
-            list(threads.map(one, cases))
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+        side_by_side(one, cases, self._jobs)
 
     def missing(self, ids: Collection[str] | None = None, lines: bool = True) -> list[set[str]]:
         """The signs of each kernel, and each line, that none of these cases reached."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from pplreg.commands.coverage.probing import CaseTrace, Prober
 from pplreg.core.backends import backend_named
 from pplreg.core.case import Case
+from pplreg.core.cover import greedy_cover
 from pplreg.engine.coverage.sought import op_named_in
 from pplreg.engine.coverage.tracing import TracePlan
 from pplreg.inputs.known_faults import may_fail
@@ -85,16 +86,12 @@ class Choice:
             for pick, goal in _goals(traces, kernel.symbols if on_base else kernel.signs, op, by_shape):
                 left.setdefault(pick, set()).add(goal)
 
-        def merit(pick: Pick) -> tuple[bool, float, Pick]:
+        def merit(pick: Pick, adds: int) -> tuple[bool, float, Pick]:
             trace = traces[pick.name]
             cost = (trace.work + _WORK_OF_ANY_CASE) * (len(trace.runs) if pick.with_twins else 1)
-            return pick.name not in self._shunned, len(left[pick]) / cost, pick
+            return pick.name not in self._shunned, adds / cost, pick
 
-        chosen = []
-        while left:
-            chosen.append(best := max(left, key=merit))
-            left = {pick: rest for pick, goals in left.items() if (rest := goals - left[best])}
-        return chosen
+        return list(greedy_cover(left, merit))
 
     def trace(self, cases: Sequence[Case], on_base: Traces) -> None:
         """A case that enters no changed function on the base does not on the branch either."""

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from pplreg.checks.trial import Extent
 from pplreg.commands.coverage.probing import CaseTrace
+from pplreg.core.cover import greedy_cover
 from pplreg.engine.coverage.sought import Sought
 
 
@@ -17,18 +18,12 @@ def chosen(
     instances: Sequence[set[str]], traces: Mapping[str, CaseTrace], shunned: Collection[str]
 ) -> dict[str, Extent]:
     """A `shunned` case may end early in a known failure, so it is the last resort."""
-    offers: dict[tuple[str, Extent], tuple[set[int], int]] = {}
+    offers: dict[tuple[str, Extent], set[int]] = {}
+    costs: dict[tuple[str, Extent], int] = {}
     for name, trace in traces.items():
         ways: dict[Extent, int] = {"alone": 1, "with-twins": len(trace.runs)}
         for extent, runs in ways.items():
             signs = set[str]().union(*(run.signs for run in trace.runs[:runs]))
-            offers[name, extent] = (
-                {at for at, each in enumerate(instances) if each & signs},
-                trace.work * runs,
-            )
-    cases: dict[str, Extent] = {}
-    while offers := {key: offer for key, offer in offers.items() if offer[0]}:
-        best = max(offers, key=lambda key: (key[0] not in shunned, len(offers[key][0]) / offers[key][1]))
-        cases[best[0]], covered = best[1], offers[best][0]
-        offers = {key: (reached - covered, work) for key, (reached, work) in offers.items()}
-    return cases
+            offers[name, extent] = {at for at, each in enumerate(instances) if each & signs}
+            costs[name, extent] = trace.work * runs
+    return dict(greedy_cover(offers, lambda key, adds: (key[0] not in shunned, adds / costs[key])))

@@ -10,6 +10,7 @@ from pplreg.commands.coverage.base import base_of
 from pplreg.commands.coverage.probing import Prober
 from pplreg.core.case import GENERATED, SAMPLE, Case
 from pplreg.core.changes import ops_named_by
+from pplreg.core.cover import greedy_cover
 from pplreg.core.errors import UsageError, suggest
 from pplreg.core.runs import RunFailed, RunFailure
 from pplreg.core.speed import Regime
@@ -73,15 +74,13 @@ def _of_real_size(runner: Runner, model: str, quantize: str | None, **path: obje
 
 def _plainest_cover(prober: Prober, cases: Sequence[Case]) -> Iterator[Case]:
     """Few cases that reach all that any does. Of equals, a plain model in a common type is taken."""
-    left = set[str]().union(*prober.reached.values())
+    by_id = {case.id: case for case in cases}
 
-    def merit(case: Case) -> tuple[int, bool, bool]:
-        plain = case.model.startswith((f"{GENERATED}llama?", f"{GENERATED}head128"))
-        return len(prober.reached[case.id] & left), plain, case.quantize in _USUAL_TYPES
+    def merit(name: str, adds: int) -> tuple[int, bool, bool]:
+        plain = by_id[name].model.startswith((f"{GENERATED}llama?", f"{GENERATED}head128"))
+        return adds, plain, by_id[name].quantize in _USUAL_TYPES
 
-    while left:
-        yield (best := max(cases, key=merit))
-        left -= prober.reached[best.id]
+    return (by_id[name] for name in greedy_cover({name: prober.reached[name] for name in by_id}, merit))
 
 
 def _reaching(runner: Runner, prober: Prober, kernels: Collection[str]) -> Iterator[Workload]:

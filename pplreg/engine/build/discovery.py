@@ -61,6 +61,13 @@ class Build:
         loadable = sorted(self.backend_folder.glob("libggml-*.so"))  # on macOS too
         return list({path.resolve(): path for path in (*self.libraries, *loadable)}.values())
 
+    def tool(self, name: str) -> Path | None:
+        """One of llama.cpp's programs, if the build has it."""
+        folder = self.libraries[-1].parent
+        return next(
+            (path for home in (folder, folder.parent / "bin") if (path := home / name).is_file()), None
+        )
+
     def shaders(self) -> list[Path]:
         """Metal's kernels, where the build does not embed them: compiled, or as the sources to compile."""
         return sorted(path for each in _SHADERS for path in self.backend_folder.glob(each))

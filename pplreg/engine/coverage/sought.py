@@ -8,12 +8,12 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
+from pplreg.core.changes import ops_named_by
 from pplreg.engine.build.discovery import Build
 from pplreg.engine.coverage.diff import Edit
 from pplreg.engine.coverage.source import without_arguments
 
 SourceLine = tuple[str, int]  # a file and a number
-_SHORTEST_PART = 4  # a shorter op, such as ADD, must be a whole word of the kernel's name
 _NO_OPS = {"NONE", "COUNT", "UNARY", "GLU"}  # test-backend-ops knows the last two by their members
 
 
@@ -65,9 +65,8 @@ def _ops(tree: Path) -> list[str]:
 
 
 def op_named_in(kernel: str, tree: Path) -> str | None:
-    words, ops = kernel.upper().split("_"), _ops(tree)
-    parts = (op for op in ops if len(op) >= _SHORTEST_PART and op.replace("_", "") in "".join(words))
-    return next(parts, None) or next((op for op in ops if op in words), None)
+    named = ops_named_by([kernel], _ops(tree))
+    return next((op for op in _ops(tree) if op in named), None)
 
 
 def demangled(symbols: Iterable[str]) -> dict[str, str]:
