@@ -143,6 +143,14 @@ def test_a_case_that_needs_more_memory_than_the_gpu_has_is_skipped(cli, vulkan):
     assert done.case()["evidence"] == ["needs 5000 GiB of free GPU memory"] and done.code == 125
 
 
+@pytest.mark.slow
+def test_a_case_of_a_gpus_size_is_never_given_to_the_cpu(cli, vulkan, requests):
+    large = 'id = "full"\ngpu_memory = 0.01\nquantize = "Q4_0"\nparity = ["whole-chunk"]\nstep = 2'
+    Path("gpu.toml").write_text(GPU_SUITE.replace('id = "full"', large))
+    assert cli("refresh", *vulkan, "-k", "full").code == 0
+    assert {each.request.job.backend for each in requests} == {"vulkan"}
+
+
 def test_pipelines_are_kept_for_other_processes_and_damaged_ones_made_again(cli, vulkan, tiny, small):
     def score():
         done = cli("score", tiny, *small, *vulkan[2:])

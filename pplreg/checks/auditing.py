@@ -50,7 +50,7 @@ def _laid_out_otherwise(trial: Trial, request: RunRequest, suspects: list[Readin
     theirs = replace(request, role=Role.BUNDLED, job=replace(request.job, settings=settings, backend="cpu"))
     known: set[str] = set()
     # A few parameters follow the count of tokens, so a short listing, though cheaper, may not do.
-    for each in dict.fromkeys((_shortened(theirs), theirs) if request.model.small else [_shortened(theirs)]):
+    for each in dict.fromkeys([_shortened(theirs), *[theirs] * trial.prepared.suits_a_cpu]):
         listing = trial.executor.audit(AuditRequest(each, LISTING, {}))
         known.update(() if isinstance(listing, RunFailure) else listing.layouts)
         # An op without parameters is plain, unless it has gained some since.

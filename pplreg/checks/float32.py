@@ -19,6 +19,8 @@ def _control(trial: Trial, chunks: Sequence[int]) -> Trace | Control:
     prepared, own = trial.prepared, trial.prepared.case.settings
     if not prepared.model.facts.small:
         return Control(error=f"the model has over {SMALL_MODEL_PARAMETERS / 1e9:g} billion parameters")
+    if prepared.case.gpu_memory:
+        return Control(error="the case is too large for a CPU")
     if prepared.model.facts.may_fall_back_to_dense and trial.run.info.flash_attn:
         return Control(error="without flash attention, this architecture computes something else")
     plain = Settings(own.ctx_size, own.ctx_size, score_from=own.score_from, threads=own.threads)

@@ -40,7 +40,7 @@ def _highest_trusted(trial: Trial, trusted: NoiseFloor | None) -> Iterator[float
         return
     # A baseline from BLAS or Metal says nothing of the noise of 8-bit activations. The bundled engine does.
     control = replace(prepared.request(backend="cpu"), role=prepared.role if bundled else Role.BUNDLED)
-    floor = sound_floor(calibrate(trial, control)) if model.facts.small else None
+    floor = sound_floor(calibrate(trial, control)) if prepared.suits_a_cpu else None
     yield floors.highest_beside(floor) if floor else usual
 
 

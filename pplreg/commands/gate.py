@@ -96,7 +96,8 @@ class Gate:
     def _trial(self, case: Case) -> Trial:
         runner, options = self.runner, self.runner.options
         prepared = runner.prepare.even_if_refused(case)
-        cpu_twin = self.large_cpu_twins or prepared.model.facts.small
+        is_unasked = case.gpu_memory and "cpu" not in case.parity
+        cpu_twin = not is_unasked if self.large_cpu_twins else prepared.suits_a_cpu
         plain = Trial(prepared, runner.executor, runner.models, len(self.suite.cases), cpu_twin=cpu_twin)
         calibrate = self.calibrate or options.calibrate
         trial = replace(plain, calibrate=calibrate, diagnose=self.diagnose, strict=options.strict)

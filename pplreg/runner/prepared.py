@@ -49,6 +49,11 @@ class PreparedCase:
         return self.case.settings.batches(len(self.tokens))
 
     @property
+    def suits_a_cpu(self) -> bool:
+        """Whether a CPU runs it in seconds, so that a check may turn to one unasked."""
+        return self.model.facts.small and not self.case.gpu_memory
+
+    @property
     def identity(self) -> Identity:
         return Identity(
             weights=self.model.facts.weights,
