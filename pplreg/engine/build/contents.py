@@ -17,9 +17,10 @@ _NO_SWITCH = re.compile(
     r"DEBUG|LOG|STATS|TRACE|CHECK|OUTPUT|PATH|DEVICE|FORCE|ENABLE|ALLOW|PREFER|_USE_|SIZE|_MAX|_MIN|TYPE|_US$|_OPT$"
 )
 # These print, take a name or a size, or compute something else by design. Any other may choose a path.
+# Managed memory is left out too: it chooses no kernel, and asking a full GPU for it can hang that GPU.
 _NO_PATH = re.compile(
     r"_(DEBUG|LOG|LOGGER|STATS|TRACE|CHECKS|CAPTURE|RANDOM|BACKEND_PATH|RESOURCES|MAX|MIN)(_|$)"
-    r"|_(DEVICES?|SIZE|BYTES|THRESHOLD|TYPE|PREC|U?S|ALLREDUCE|OUTPUT_TENSOR)$"
+    r"|_(DEVICES?|SIZE|BYTES|THRESHOLD|TYPE|PREC|U?S|ALLREDUCE|OUTPUT_TENSOR|UNIFIED_MEMORY)$"
 )
 _LIKELIEST_SWITCHES = re.compile("FUSION|GRAPH|CONCURR|ASYNC|PDL")
 
