@@ -98,7 +98,7 @@ def test_the_references_own_report_is_inherited(cli, suite, faulty, with_fault, 
 
 
 def test_a_changed_kernel_is_sanitized_unasked_or_the_verdict_says_that_it_was_not(
-    cli, suite, checkout, install
+    cli, suite, checkout, install, monkeypatch
 ):
     def kernel(more):
         write("ggml/src/ggml-cpu/rows.c", KERNEL.format(name="ggml_compute_forward_get_rows", more=more))
@@ -114,6 +114,9 @@ def test_a_changed_kernel_is_sanitized_unasked_or_the_verdict_says_that_it_was_n
     done = cli("check", *options)
     assert done.code == 0 and done.json["changes"]["sanitized"] == ["whole"]
     assert {"check": "sanitizer", "state": "sound"} in done.case("whole")["outcomes"]
+    monkeypatch.setenv("MUTE", "1")
+    done = cli("check", *options)
+    assert done.code == 125 and "Under the sanitizers" not in done.out
 
 
 def test_the_cheapest_cases_reach_each_instance():

@@ -97,9 +97,7 @@ def check(runner: Runner, suite: Suite, gate: Gate | None = None) -> Result:
     if gate.spared and "--quick" not in (result.partial or ()):  # though it has left out no case
         result.partial, result.suite_size = [*(result.partial or ()), "--quick"], len(suite.cases)
     if isinstance(gate, CoveringGate) and gate.reach:
-        result.changes = gate.reach.changes(
-            {case.id for case in result.cases if case.known or case.is_hidden}
-        )
+        result.changes = gate.reach.changes(result.cases)
     if failed := [case for case in result.cases if case.exit_code == FAIL]:
         failures.remember(suite.name, runner.engines.tested_name, [case.id for case in failed])
         for case in result.cases:  # a suspect build must not become the baseline

@@ -91,7 +91,10 @@ class Gate:
             order.sort(key=lambda case: case.generated == bool(on_gpu))
         # Cases that wait for a twin on the CPU must not leave the GPU idle.
         threads = jobs if jobs == 1 or runner.options.jobs else 2 * jobs if on_gpu else jobs + _WAITING_CASES
-        return sorted(order, key=lambda case: case.id not in self.first), threads
+        # A sanitizer is slow, and names the kernel of a race that another case would only show.
+        return sorted(
+            order, key=lambda case: (case.id not in self.sanitized, case.id not in self.first)
+        ), threads
 
     def _trial(self, case: Case) -> Trial:
         runner, options = self.runner, self.runner.options

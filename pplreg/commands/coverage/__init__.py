@@ -16,6 +16,7 @@ from pplreg.core.backends import backend_named
 from pplreg.core.case import Case
 from pplreg.core.changes import Changes, Demand
 from pplreg.core.errors import PplregError
+from pplreg.core.result import CaseResult
 from pplreg.engine import sanitizer
 from pplreg.engine.coverage import diff
 from pplreg.engine.coverage.tracing import TracePlan
@@ -118,7 +119,7 @@ class Coverage:
     spared: Mapping[str, Collection[str]]
     first: set[str]  # the ids of those that run the change, or died while they were traced
     sanitized: dict[str, Extent]
-    changes: Callable[[Collection[str]], Changes]  # what changed and ran, leaving out the cases named
+    changes: Callable[[Sequence[CaseResult]], Changes]  # what changed and ran, once the cases are judged
 
 
 def measure(runner: Runner, suite: Suite, cases: Sequence[Case]) -> Coverage | None:
@@ -147,7 +148,9 @@ def measure(runner: Runner, suite: Suite, cases: Sequence[Case]) -> Coverage | N
     demand: Demand = "all" if options.require_coverage else "none" if options.allow_untested else "some"
     seconds = round(time.monotonic() - started, 1)
 
-    def changes(hidden: Collection[str]) -> Changes:
+    def changes(records: Sequence[CaseResult]) -> Changes:
+        hidden = {case.id for case in records if case.known or case.is_hidden}
+        looked_at = sanitized.looked_at(records)
         reached, obstacle = (prober.reached, prober.obstacle(hidden)) if prober else ({}, None)
         seen = {name: signs for name, signs in reached.items() if name in judged and name not in hidden}
         return Changes(
@@ -157,7 +160,7 @@ def measure(runner: Runner, suite: Suite, cases: Sequence[Case]) -> Coverage | N
             demand=demand,
             added_cases=[case.id for case in chosen if case.id not in own],
             no_longer_run=gone,
-            sanitized=None if to_sanitize is None else list(to_sanitize),
+            sanitized=None if to_sanitize is None else looked_at,
             seconds=seconds,
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pplreg.checks.trial import Extent
 from pplreg.commands.coverage.probing import CaseTrace
 from pplreg.core.cover import greedy_cover
+from pplreg.core.result import CaseResult
 from pplreg.engine.coverage.sought import Sought
 
 
@@ -27,3 +28,12 @@ def chosen(
             offers[name, extent] = {at for at, each in enumerate(instances) if each & signs}
             costs[name, extent] = trace.work * runs
     return dict(greedy_cover(offers, lambda key, adds: (key[0] not in shunned, adds / costs[key])))
+
+
+def looked_at(records: Sequence[CaseResult]) -> list[str]:
+    """A chosen case may have ended, or the run may have stopped, before the sanitizers gave a verdict."""
+    return [
+        case.id
+        for case in records
+        if any(each.check == "sanitizer" and each.state in ("sound", "failed") for each in case.outcomes)
+    ]
