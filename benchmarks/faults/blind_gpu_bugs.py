@@ -207,6 +207,7 @@ CUDA_BUGS = (
 HOST_BUGS = (
     Bug(
         name="no-fallback-with-weights",
+        needs_gpu=True,
         pull_request=15118,
         description="The CPU refuses an op with a weight on the GPU, so one that the GPU lacks crashes.",
         ops=("FLASH_ATTN_EXT",),
@@ -227,6 +228,7 @@ HOST_BUGS = (
     ),
     Bug(
         name="lone-thread-share",
+        needs_gpu=True,
         pull_request=9538,
         description="A graph planned for one thread of a larger pool computes only that thread's share.",
         ops=("GET_ROWS",),
@@ -244,6 +246,7 @@ HOST_BUGS = (
     ),
     Bug(
         name="packed-rows-old-stride",
+        needs_gpu=True,
         pull_request=10021,
         description="A quantised matmul packs the rows of a view, and then reads them with the old stride.",
         ops=("MUL_MAT",),
@@ -279,8 +282,4 @@ HOST_BUGS = (
     ),
 )
 
-NEED_A_GPU = ("no-fallback-with-weights", "lone-thread-share", "packed-rows-old-stride")
-
-import dataclasses
-
-BUGS = (*CUDA_BUGS, *(dataclasses.replace(b, needs_gpu=True) for b in HOST_BUGS))
+BUGS = (*CUDA_BUGS, *HOST_BUGS)
