@@ -19,7 +19,7 @@ from pplreg.inputs.gguf_header import read_header
 from pplreg.inputs.hub import HubAddress
 from pplreg.inputs.zoo.generate import generate
 from pplreg.inputs.zoo.recipe import recipe_of
-from pplreg.store.files import shipped
+from pplreg.store.files import cache_dir, shipped
 
 DATASET_CARD = """---
 configs:
@@ -225,13 +225,15 @@ def test_a_converted_llama_matches_a_plain_forward_pass(tmp_path, sentencepiece)
     (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
     spelled = ["\u2581"] * sentencepiece + [*"thequickbrownfox", "ab", *"jumpsoverthelazydog"]
     (tmp_path / "text.txt").write_text("".join(spelled).lstrip("\u2581"))
-    case = pplreg.score(
-        tmp_path, tmp_path / "text.txt", ctx_size=32, batch_size=32, threads=1, backend="cpu"
-    ).cases[0]
     expected = llama_nll(
         {k: v.astype(np.float64) for k, v in stored.items()}, [pieces.index(p) for p in spelled[:32]]
     )
-    np.testing.assert_allclose(case.trace.nll[0], expected, atol=0.02)
+    settings = {"ctx_size": 32, "batch_size": 32, "threads": 1, "backend": "cpu"}
+    before = set(cache_dir("models").glob(converted := f"{tmp_path.name}-*.gguf"))
+    for quantize in ("F16", "BF16", None):
+        (case,) = pplreg.score(tmp_path, tmp_path / "text.txt", quantize=quantize, **settings).cases
+        np.testing.assert_allclose(case.trace.nll[0], expected, atol=0.1 if quantize == "BF16" else 0.02)
+        assert len(set(cache_dir("models").glob(converted)) - before) == (quantize is None)
 
 
 def test_an_unknown_architecture_names_the_way_out(cli, small):

@@ -5,13 +5,13 @@ import shutil
 import threading
 import uuid
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from pplreg.core.case import GENERATED, GENERATED_ADAPTER
 from pplreg.core.errors import OutOfMemory, PplregError
-from pplreg.core.models import NEED_IMPORTANCES, Model, Quantizing
+from pplreg.core.models import NEED_IMPORTANCES, Model, ModelFacts, Quantizing
 from pplreg.core.progress import Progress
 from pplreg.inputs import hub, imatrix
 from pplreg.inputs.gguf_header import Header, read_header
@@ -24,6 +24,14 @@ _CACHE_VERSION = 1  # raise it when conversion, generation or the pinned quantiz
 _MOST_GENERATING = 4  # each holds its whole model in memory
 
 Quantizer = Callable[[Quantizing], None]
+
+
+@dataclass(frozen=True)
+class _ToMake:
+    """A float32 model that pplreg generates or converts."""
+
+    entry: Path
+    make: Callable[[Path], object]
 
 
 def is_local(name: str) -> bool:
@@ -67,17 +75,21 @@ class ModelStore:
         """What it makes is kept in the cache, unless another `folder` is named."""
         self._quantizer, self._progress, self._free_memory = quantizer, progress, free_memory
         self._folder, self._scratch = folder, cache_root() / "scratch" / uuid.uuid4().hex
+        self._passing: dict[str, Path] = {}
         self._generating = threading.Semaphore(_MOST_GENERATING)
 
     def get(
         self, name: str, quantize: str | None, importances: str | None = None, lora: str | None = None
     ) -> Model:
         validate_name(name)
-        if name.startswith(GENERATED):
-            model, file = self._generated(name, keep=quantize in (None, "F32") or bool(self._folder))
+        recipe = recipe_of(name.removeprefix(GENERATED)) if name.startswith(GENERATED) else None
+        source = self._generated(name, recipe) if recipe else self._source(name)
+        path, facts, file = self._file(name, source, keep=quantize in (None, "F32") or bool(self._folder))
+        if recipe:
+            pure = not recipe.parameters["usual_mix"]  # such a model is mostly there to test one type
+            model = Model(path, facts, None, True, recipe.heavy_tails, recipe.has_routes, pure)
         else:
-            facts = model_facts(path := self._source(name))
-            model, file = Model(path, facts, None, False, heavy_tails=facts.experts > 0), lambda: path
+            model = Model(path, facts, None, False, heavy_tails=facts.experts > 0)
         model = replace(model, adapter=self._adapter(model, lora, file)) if lora else model
         return self.quantized(model, quantize, short_name(name), importances, file) if quantize else model
 
@@ -132,26 +144,30 @@ class ModelStore:
                     "memory ran out while this model was generated. Make it smaller."
                 ) from error
 
-    def _generated_entry(self, name: str) -> Path:
-        return self._entry(short_name(name), replace(recipe_of(name.removeprefix(GENERATED)), about=""))
+    def _generated(self, name: str, recipe: Recipe) -> _ToMake:
+        entry = self._entry(short_name(name), replace(recipe, about=""))
+        return _ToMake(entry, partial(self._generate, recipe))
 
-    def _generated(self, name: str, keep: bool) -> tuple[Model, Callable[[], Path]]:
-        """With the way to its file. One that is only quantized is made if that needs it, and is not kept."""
-        recipe, entry = recipe_of(name.removeprefix(GENERATED)), self._generated_entry(name)
-        path, make = entry if keep else self._scratch / entry.name, partial(self._generate, recipe)
+    def _file(
+        self, name: str, source: Path | _ToMake, keep: bool
+    ) -> tuple[Path, ModelFacts, Callable[[], Path]]:
+        """With the way to have it. One that is only quantized is made if that needs it, and is not kept."""
+        if isinstance(source, Path):
+            return source, model_facts(source), lambda: source
+        path = source.entry if keep else self._scratch / source.entry.name
+        if not keep:
+            self._passing[name] = path
 
         def file() -> Path:
             path.parent.mkdir(parents=True, exist_ok=True)
-            return (made_and_sealed if keep else made_once)(path, make)
+            return (made_and_sealed if keep else made_once)(path, source.make)
 
-        facts = model_facts(file()) if keep else remembered_facts(entry.stem, lambda: [file()])
-        pure = not recipe.parameters["usual_mix"]  # such a model is mostly there to test one type
-        return Model(path, facts, None, True, recipe.heavy_tails, recipe.has_routes, pure), file
+        return path, model_facts(file()) if keep else remembered_facts(path.stem, lambda: [file()]), file
 
     def release(self, name: str) -> None:
         """No further case will quantize this model."""
-        if name.startswith(GENERATED):
-            (self._scratch / self._generated_entry(name).name).unlink(missing_ok=True)
+        if path := self._passing.pop(name, None):
+            path.unlink(missing_ok=True)
 
     def close(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
@@ -159,16 +175,16 @@ class ModelStore:
     def _entry(self, label: str, *key: object) -> Path:
         return (self._folder or cache_dir("models")) / f"{label}-{key_of(_CACHE_VERSION, *key)}.gguf"
 
-    def _converted(self, label: str, key: object, folder: Callable[[], Path]) -> Path:
+    def _converted(self, label: str, key: object, folder: Callable[[], Path]) -> _ToMake:
         def make(target: Path) -> None:
             from pplreg.inputs.convert import convert
 
             self._progress.step(f"fetching and converting {label}")
             convert(folder(), target)
 
-        return made_and_sealed(self._entry(label, key), make)
+        return _ToMake(self._entry(label, key), make)
 
-    def _source(self, name: str) -> Path:
+    def _source(self, name: str) -> Path | _ToMake:
         label = short_name(name)
         if is_local(name):
             path = Path(name).expanduser().absolute()
