@@ -3,10 +3,13 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from pplreg.core.errors import PplregError
+from pplreg.engine import native
 from pplreg.engine.child import log
 from pplreg.engine.coverage import callers, compiled, diff
 
@@ -164,6 +167,20 @@ def test_compiled_cuda_code_tells_which_instance_changed(cuda_trees):
     old, new = (tree / "cuda.so" for tree in cuda_trees)
     (kernel,) = compiled.changed_cuda_kernels(old, new, Path(cuobjdump), cuda_trees[1])
     assert kernel.name == "mul_mat_vec_q<Q4_K>"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Vulkan is traced only on Linux")
+def test_shaders_are_found_in_a_library_that_hides_its_symbols(tmp_path):
+    def library(name, last_word, *flags):
+        source = f"const int kept_data[] = {{0x07230203, 1}}, edited_data[] = {{0x07230203, {last_word}}};"
+        command = ["cc", "-shared", "-fvisibility=hidden", *flags, "-xc", "-", "-o", tmp_path / name]
+        subprocess.run(command, input=source, text=True, check=True)
+        return tmp_path / name
+
+    old, tracer = library("old.so", 2), native.compile_vulkan_tracer()
+    assert [each.name for each in compiled.changed_shaders(old, library("new.so", 3), tracer)] == ["edited"]
+    with pytest.raises(PplregError, match="without stripping"):
+        compiled.changed_shaders(old, library("stripped.so", 3, "-s"), tracer)
 
 
 @pytest.mark.slow

@@ -175,7 +175,7 @@ model = "generated://rwkv7?head_size=128&layers=1&hidden=64"
 """
 
 
-def test_a_gpus_first_day_ends_in_a_strict_pass(cli, vulkan, no_search):
+def test_a_gpus_first_day_ends_in_a_strict_pass(cli, vulkan, no_search, monkeypatch):
     """Vulkan's scan takes every head for one of 64."""
     Path("gpu.toml").write_text(GPU_SUITE + FIRST_DAY)
     options = [*vulkan, "--skip", "partial"]
@@ -183,6 +183,7 @@ def test_a_gpus_first_day_ends_in_a_strict_pass(cli, vulkan, no_search):
     assert first.code != 0 and first.verdicts["beside-blas"] == "skipped"
     assert first.verdicts["wide-heads"] in ("inconsistent", "nondeterministic", "nonfinite")
     assert cli("refresh", *options, "--accept-failures").code == 0
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "00")  # another runner names the same device otherwise
     done = cli("check", *options, "--strict")
     assert (done.code, done.verdicts["full"]) == (0, "identical") and done.case("wide-heads")["known"]
 

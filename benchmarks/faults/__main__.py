@@ -141,7 +141,9 @@ def _arguments() -> argparse.Namespace:
         help="stop at a fault's first failing case; no plain rule is scored",
     )
     bugs = parser.add_argument_group("for the real bugs")
-    bugs.add_argument("--backend", choices=("cpu", "cuda"), default="cpu", help="whose bugs to run")
+    bugs.add_argument(
+        "--backend", choices=list(edits.TRIALS), default="cpu", help="whose bugs or edits to run"
+    )
     bugs.add_argument("--engine", type=Path, help="a ready build of the planted source")
     bugs.add_argument("--sound", default="bundled", help="a build of the unchanged source, for `repro`")
     bugs.add_argument("--tool", choices=TOOLS, action="append", help="run only this one; may be repeated")
@@ -152,7 +154,7 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments, met = _arguments(), []
-    parts = arguments.part or (PARTS if arguments.backend == "cpu" else ["bugs"])
+    parts = arguments.part or {"cpu": PARTS, "cuda": ["bugs"], "vulkan": ["edits"]}[arguments.backend]
     names = arguments.only or NAMES
     chosen = [change for change in PLANTED if change.name in names]
     for title, (changes, target) in GROUPS.items():

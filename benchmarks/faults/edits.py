@@ -12,8 +12,10 @@ from typing import NamedTuple
 import pplreg
 from benchmarks.faults.engines import pinned_source
 from benchmarks.faults.planting import CPU, CUDA, OPS
+from pplreg.core.backends import GPU_BACKENDS
 from pplreg.core.changes import Changes, KernelState
-from pplreg.report import changed_code
+from pplreg.core.result import Result
+from pplreg.report import changed_code, figures
 from pplreg.store.files import cache_dir, made_once
 
 _MOST_TIME_ON_COVERAGE = 1 / 3  # of the rest of a check
@@ -27,10 +29,13 @@ class Trial(NamedTuple):
     exit_code: int
     kernel: str  # part of a name that must be in this state
     state: KernelState
+    blamed: str | None = None  # the op to be named first
 
 
 _THETA = "const float theta_scale = powf(freq_base, -2.0f/n_dims);"
 _STRIDE, _ANGLE = "const int32_t stride_x   = dst->op_params[0];", "const float theta_base = pos[i2]*"
+_VULKAN, _SWIGLU = "ggml/src/ggml-vulkan", "a / (1.0f + exp(-a)) * b"
+_SWIGLU_SHADER = f"{_VULKAN}/vulkan-shaders/swiglu.comp"
 _CLAMPED = "const float theta_base = {}*"  # a shifted position is negative, but none is that large
 TRIALS = {
     "cpu": (
@@ -68,6 +73,20 @@ TRIALS = {
         Trial("host code", f"{CUDA}/rope.cu", "-2.0f / n_dims", "2.0f / -n_dims", 0, "rope", "ran"),
         Trial("a shared header", f"{CUDA}/unary.cuh", "= 0.044715f;", "= 0.044715004f;", 0, "unary", "ran"),
     ),
+    "vulkan": (
+        Trial("a harmless shader", _SWIGLU_SHADER, _SWIGLU, "a * b / (1.0f + exp(-a))", 0, "swiglu", "ran"),
+        Trial("a faulty shader", _SWIGLU_SHADER, "exp(-a)", "exp(-1.02f * a)", 1, "swiglu", "ran", "SWIGLU"),
+        Trial(
+            "a faulty dispatch",
+            f"{_VULKAN}/ggml-vulkan.cpp",
+            _THETA,
+            _THETA.replace("/n_dims", "/(n_dims + 1)"),
+            1,
+            "rope",
+            "ran",
+            "ROPE",
+        ),
+    ),
 }
 
 
@@ -90,7 +109,8 @@ def edited(files: Mapping[str, str], backend: str) -> Iterator[Path]:
     """The checkout, with these texts in place of its own."""
     root, given = checkout(), os.environ.get("CMAKE_ARGS", "")
     originals = {file: (root / file).read_text() for file in files}
-    os.environ["CMAKE_ARGS"] = f"-DGGML_NATIVE=OFF {'-DGGML_CUDA=ON' * (backend == 'cuda')} {given}"
+    gpu = GPU_BACKENDS[backend].cmake_option if backend in GPU_BACKENDS else ""
+    os.environ["CMAKE_ARGS"] = f"-DGGML_NATIVE=OFF {gpu} {given}"
     try:
         for file, text in files.items():
             (root / file).write_text(text)
@@ -108,9 +128,10 @@ def replaced(file: str, old: str, new: str, after: str = "") -> dict[str, str]:
     return {file: text[:at] + new + text[at + len(old) :]}
 
 
-def _is_as_expected(trial: Trial, changes: Changes, exit_code: int) -> bool:
+def _is_as_expected(trial: Trial, changes: Changes, result: Result) -> bool:
     named = any(trial.kernel in kernel.name for kernel in changes.in_state(trial.state))
-    return named and exit_code == trial.exit_code
+    blamed = next((culprit.op for culprit in result.culprits), None)
+    return named and (result.exit_code, blamed) == (trial.exit_code, trial.blamed)
 
 
 def report(backend: str, select: Sequence[str] = ()) -> bool:
@@ -123,9 +144,11 @@ def report(backend: str, select: Sequence[str] = ()) -> bool:
         if not (changes := result.changes):
             raise SystemExit(pplreg.render(result))
         share = changes.seconds / (seconds - changes.seconds)
-        met.append(_is_as_expected(trial, changes, result.exit_code))
+        met.append(_is_as_expected(trial, changes, result))
         met.append(trial.title != "one line more" or share <= _MOST_TIME_ON_COVERAGE)
         print(f"\n{trial.title}: exit {result.exit_code}, {'right' if all(met[-2:]) else 'MISSED'}")
         print(f"  {seconds:.0f} s, of which {changes.seconds:.0f} s on coverage: {share:.0%} more")
-        print("\n".join(f"  {line}" for line in changed_code.lines(changes)))
+        lines = [figures.tally(result), *changed_code.lines(changes)]
+        lines += [f"named: {culprit.op}" for culprit in result.culprits]
+        print("\n".join(f"  {line}" for line in lines))
     return all(met)

@@ -8,10 +8,14 @@ from pplreg.core.runs import RunInfo
 
 
 def _users_own(run: RunInfo, case: Case) -> dict[str, str]:
-    """Without those by which pplreg itself hides the GPUs, or emulates a second one."""
+    """Without those by which pplreg itself hides the GPUs, or emulates a second one.
+
+    Those that only pick a device are left out too, as the platform already says which one ran.
+    """
     emulating = [backend_named(run.backend).emulated_by] if case.requires == "multi-gpu" else []
     ours = HIDE_GPUS if run.backend == "cpu" else emulating
-    return {name: value for name, value in run.env.items() if name not in ours}
+    kept = (name for name in run.env if name not in ours and not name.endswith("_VISIBLE_DEVICES"))
+    return {name: run.env[name] for name in kept}
 
 
 def check(trial: Trial) -> list[Finding]:

@@ -7,7 +7,7 @@ from pplreg.core.result import Result
 
 Mark = Literal["wrong", "sound", "unclear"]
 MEANINGS = {
-    "sound": "sound: it ran in a case that passed",
+    "sound": "it ran in a case that passed",
     "wrong": "wrong",
     "unclear": "it ran only in cases that failed, and was not blamed",
     "absent": "not run",

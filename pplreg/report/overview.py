@@ -25,7 +25,7 @@ def extent(result: Result) -> str | None:
     parts = [chose] if result.suite_size and not {*(result.partial or ())} - {"interrupted"} else []
     if result.shard and result.shard[1] > 1 and not result.exploration:
         parts.append(
-            f"shard {'/'.join(map(str, result.shard))} has {len(result.cases)} of {len(result.planned)} cases"
+            f"shard {'/'.join(map(str, result.shard))} ran {len(result.cases)} of {len(result.planned)} cases"
         )
     return f"only a part of the suite ran: {', and '.join(parts)}" if parts else None
 

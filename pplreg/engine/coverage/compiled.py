@@ -11,11 +11,13 @@ import xxhash
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
+from pplreg.core.errors import PplregError
 from pplreg.engine.coverage import units
 from pplreg.engine.coverage.sought import Sought, demangled, kernel_name
 from pplreg.store.files import cache_dir, digest_of, made_once
 
 Digests = dict[str, str]
+_SPIRV = b"\x03\x02\x23\x07"
 
 
 def _kept(file: Path, read: Callable[[], Digests]) -> Digests:
@@ -62,22 +64,22 @@ def changed_cuda_kernels(old: Path, new: Path, cuobjdump: Path, tree: Path) -> l
 
 
 def _shaders(library: Path) -> dict[str, bytes]:
-    """ggml embeds each as an array named after it."""
+    """ggml embeds each as an array named after it. Newer builds do not export those names."""
     with library.open("rb") as file:
         elf, content = ELFFile(file), library.read_bytes()
-        symbols = elf.get_section_by_name(".dynsym")
-        assert isinstance(symbols, SymbolTableSection)
+        tables = (section for section in elf.iter_sections() if isinstance(section, SymbolTableSection))
         shifts = [section["sh_offset"] - section["sh_addr"] for section in elf.iter_sections()]
         arrays = {
-            each.name: content[
+            each.name.removesuffix("_data"): content[
                 (start := each["st_value"] + shifts[each["st_shndx"]]) : start + each["st_size"]
             ]
-            for each in symbols.iter_symbols()
+            for table in tables
+            for each in table.iter_symbols()
             if each.name.endswith("_data") and isinstance(each["st_shndx"], int)
         }
-    return {
-        name.removesuffix("_data"): code for name, code in arrays.items() if code[:4] == b"\x03\x02\x23\x07"
-    }
+    if not (shaders := {name: code for name, code in arrays.items() if code.startswith(_SPIRV)}):
+        raise PplregError(f"{library.name} does not name its shaders; build it without stripping")
+    return shaders
 
 
 def _sign(tracer: Path, code: bytes) -> str:
