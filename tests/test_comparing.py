@@ -1,7 +1,9 @@
 """What `check --against` compares: which commit, built with which options, and described as it was built."""
 
 import os
+import re
 import shutil
+import subprocess
 import time
 from pathlib import Path
 
@@ -143,6 +145,19 @@ def test_a_library_of_the_last_tree_is_not_left_behind(checkout):
     assert (building.find("checkout", None, True, print).backend_folder / "libggml-blas.so").exists()
     write("CMakeLists.txt", script)
     assert not (building.find("checkout", None, True, print).backend_folder / "libggml-blas.so").exists()
+
+
+@pytest.mark.parametrize("own_flags", [False, True])
+def test_both_builds_start_their_functions_on_a_cache_line(checkout, monkeypatch, own_flags):
+    write("ggml/src/more.c", "int first(void) { return 1; }\nint second(void) { return 2; }\n")
+    commit_all()
+    if own_flags:
+        monkeypatch.setenv("CMAKE_ARGS", "-DCMAKE_C_FLAGS=-Dsecond=renamed")
+    origin = building.Origin("checkout", print, "master")
+    for build in (origin.build_ref(True), origin.build(None, True)):
+        lines = subprocess.check_output(["nm", build.libraries[0]], text=True)
+        places = re.findall(rf"(?m)^(\w+) T _?(?:first|{'renamed' if own_flags else 'second'})$", lines)
+        assert [int(place, 16) % 64 for place in places] == [0, 0]
 
 
 def test_a_result_describes_what_was_built_though_the_user_moves_on(check, checkout, tmp_path, monkeypatch):

@@ -44,7 +44,8 @@ class Engines:
         options, origin = self._options, self._origin
         with ExitStack() as meanwhile:
             if origin.sources and origin.base and origin.will_compile(options.build):
-                origin.build_ref()  # first, so that the objects that are left are those that a trace needs
+                # First, so that the objects that are left are those that a trace needs.
+                origin.build_ref(options.build)
                 if options.quick:
                     base = trees.exported(origin.sources.checkout, origin.base)
                     meanwhile.enter_context(
@@ -57,7 +58,7 @@ class Engines:
         if role is Role.TESTED:
             return self._build_tested()
         if role is Role.AGAINST and self._ref:
-            return self._origin.build_ref()
+            return self._origin.build_ref(options.build)
         name = discovery.BUNDLED if role is Role.BUNDLED else str(options.against)
         return Origin(name, self._say).build_as_reference(options.headers, options.build)
 

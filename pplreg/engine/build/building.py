@@ -118,13 +118,13 @@ class Origin:
         return discovery.cmake_build(self._folder("objects"))
 
     @contextmanager
-    def _compiled(self, tree: Path, name: str) -> Iterator[Build]:
+    def _compiled(self, tree: Path, name: str, options: list[str]) -> Iterator[Build]:
         """A checkout and its refs take turns in one copy, so each costs only the files that differ."""
         discovery.refuse_unsupported(tree)
         copy, folder = self._folder("tree"), self._folder("objects")
         with locked(copy):
             trees.mirror(tree, copy)
-            compile_checkout(copy, self._options, self._say, name, folder)
+            compile_checkout(copy, options, self._say, name, folder)
             yield discovery.inspect(name, folder, discovery.Sources(tree, tree))
 
     def will_compile(self, rebuild: bool) -> bool:
@@ -141,7 +141,7 @@ class Origin:
         if self.sources is None:
             raise PplregError(f"{name} has no sources to build. Drop --build, or name a llama.cpp checkout.")
         # The libraries are copied out, since the next build in that folder may be of other sources.
-        with self._compiled(self.sources.tree, name) as made:
+        with self._compiled(self.sources.tree, name, configuring.aligned(self._options)) as made:
             kept = trees.kept("libraries", stamp(made.all_libraries()), partial(_copy_libraries, made))
         return replace(discovery.inspect(name, kept, self.sources), cmake=made.cmake)
 
@@ -152,19 +152,20 @@ class Origin:
         except discovery.HeadersMissing:
             return self.build(headers, rebuild and bool(self.sources))
 
-    def build_ref(self) -> Build:
-        """With the engine's options, and kept as an install."""
+    def build_ref(self, rebuild: bool) -> Build:
+        """With the options of the engine that `build` gives, and kept as an install."""
         assert self.sources and self.base
         checkout, commit = self.sources.checkout, self.base
         name = str(self._ref) if commit == self.tip else f"the merge base with {self._ref}"
+        options = configuring.aligned(self._options) if self.will_compile(rebuild) else self._options
 
         def install(prefix: Path) -> None:
-            with self._compiled(trees.exported(checkout, commit), name) as made:
+            with self._compiled(trees.exported(checkout, commit), name, options) as made:
                 for include in made.includes:
                     shutil.copytree(include, prefix / "include", dirs_exist_ok=True)
                 _copy_libraries(made, prefix)
 
-        key = key_of(self._options, configuring.variables())
+        key = key_of(options, configuring.variables())
         prefix = made_and_sealed(cache_dir("refs") / f"{commit[:12]}-{key}", install)
         return replace(discovery.inspect(name, prefix, None), commit=commit, dirty=False)
 

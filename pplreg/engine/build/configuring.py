@@ -23,12 +23,22 @@ _WITH_DEFAULTS = re.compile(r"(GGML|LLAMA|BLA)_\w+|CMAKE_(BUILD_TYPE|(C|CXX|CUDA
 _EXTRAS = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
 _FORCED = ["-DBUILD_SHARED_LIBS=ON", "-DLLAMA_CURL=OFF", *(f"-DLLAMA_BUILD_{x}=OFF" for x in _EXTRAS)]
 _FORCED += ["-DGGML_METAL_EMBED_LIBRARY=ON"] * (sys.platform == "darwin")  # `llama` builds no other shaders
+_ALIGN = "-falign-functions=64"
 _VARIABLES = re.compile(r"CC|CXX|(C|CXX|LD|ASM|CUDA|HIP)FLAGS|CUDA(CXX|HOSTCXX|ARCHS)|HIPCXX")
 
 
 def variables() -> dict[str, str]:
     """Those by which a fresh configure chooses its compilers and flags."""
     return {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
+
+
+def aligned(options: Sequence[str]) -> list[str]:
+    """An edit moves all the code behind it, and a hot loop's place in its cache line can cost it a tenth."""
+    more = []
+    for name in ("CMAKE_C_FLAGS", "CMAKE_CXX_FLAGS"):
+        given = [each for each in options if each.startswith((f"-D{name}=", f"-D{name}:"))]
+        more.append(f"{given[-1]} {_ALIGN}" if given else f"-D{name}_INIT={_ALIGN}")
+    return [*options, *more]
 
 
 def require_cmake() -> None:
