@@ -145,10 +145,14 @@ def test_a_case_that_needs_more_memory_than_the_gpu_has_is_skipped(cli, vulkan):
 
 @pytest.mark.slow
 def test_a_case_of_a_gpus_size_is_never_given_to_the_cpu(cli, vulkan, requests):
-    large = 'id = "full"\ngpu_memory = 0.01\nquantize = "Q4_0"\nparity = ["whole-chunk"]\nstep = 2'
-    Path("gpu.toml").write_text(GPU_SUITE.replace('id = "full"', large))
-    assert cli("refresh", *vulkan, "-k", "full").code == 0
-    assert {each.request.job.backend for each in requests} == {"vulkan"}
+    """An optional case with no baseline gets every twin, whatever its `parity` says."""
+    assert cli("refresh", *vulkan, "-k", "partial").code == 0
+    for size, backends in (("", {"vulkan", "cpu"}), ("gpu_memory = 0.01", {"vulkan"})):
+        case = f'id = "full"\noptional = true\nparity = ["whole-chunk"]\nstep = 2\n{size}'
+        Path("gpu.toml").write_text(GPU_SUITE.replace('id = "full"', case))
+        requests.clear()
+        assert cli("check", *vulkan, "-k", "full").code == 0
+        assert {each.request.job.backend for each in requests} == backends
 
 
 def test_pipelines_are_kept_for_other_processes_and_damaged_ones_made_again(cli, vulkan, tiny, small):
