@@ -15,8 +15,6 @@ from pplreg.inputs.models import ModelStore
 from pplreg.judge.compare import Limits
 from pplreg.runner.prepared import PreparedCase
 
-# A GPU gets the dirty twin once the pinned engine's own faults under it are in the registry.
-_TRIED_DIRTY = ("cpu",)
 Extent = Literal["alone", "with-twins"]
 
 
@@ -67,7 +65,7 @@ class Trial:
 
     @property
     def gets_dirty(self) -> bool:
-        return "dirty" in self.prepared.case.parity and self.prepared.engine.backend in _TRIED_DIRTY
+        return "dirty" in self.prepared.case.parity
 
     def second_pass(self, run: Run, dirty: bool = False) -> RunRequest:
         """One brief run in another process serves as the census, the dirty twin and the rerun."""
