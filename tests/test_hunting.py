@@ -113,6 +113,12 @@ def test_the_node_behind_a_nan_or_a_death(hunt, fault, verdict):
     assert [(culprit["op"], culprit["layer"]) for culprit in done.json["culprits"]] == [("SWIGLU", 1)]
 
 
+def test_a_nan_is_blamed_on_the_finite_error_that_leads_to_it(hunt):
+    done = hunt("check", "huge-keys")
+    assert done.case()["verdict"] == "nonfinite"
+    assert [culprit["op"] for culprit in done.json["culprits"]] == ["ROPE", "SET_ROWS"]
+
+
 @pytest.mark.parametrize(
     ("fault", "words"),
     [("fused-bias", "only when they run together"), ("fused-jitter", "vanishes when every node is watched")],

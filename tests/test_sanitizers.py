@@ -79,13 +79,14 @@ def test_only_a_clean_summary_vouches(log):
         hazards(log, "memcheck")
 
 
-def test_a_report_fails_a_case_whose_numbers_are_right(cli, suite, faulty, install, no_search, monkeypatch):
+def test_a_report_fails_a_case_whose_numbers_are_right(cli, suite, faulty, install, monkeypatch):
     options = [*suite, "-k", "whole", "--sanitize", "--engine", faulty]
     missing = cli("check", *options)
     assert missing.code == 125 and "--sanitize needs stand-in-sanitizer" in missing.out
     install()
     done = cli("check", *options, fault="hazard")
-    assert done.code == 1 and "racecheck reports in the kernel norm_f32, at norm.cu:20: race" in done.out
+    assert done.code == 1 and "finds a fault in the kernel norm_f32, at norm.cu:20: race" in done.out
+    assert done.case()["next_command"].endswith("--sanitize") and "search" not in done.out
     monkeypatch.setenv("MUTE", "1")
     assert cli("check", *options).code == 125
 

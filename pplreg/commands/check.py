@@ -54,7 +54,11 @@ class CoveringGate(Gate):
 
 def _search_one_case(gate: Gate, failed: Sequence[CaseResult]) -> list[str]:
     """An audit samples few nodes, and sees no race or death. So the cheapest failure is searched in full."""
-    searchable = {case.id: case for case in failed if any(each.signature for each in case.outcomes)}
+    searchable = {
+        case.id: case
+        for case in failed  # a sanitizer has named its kernel, and the numbers need not show that fault
+        if any(each.signature and each.check != "sanitizer" for each in case.outcomes)
+    }
     if not (name := min(searchable, key=gate.work_of, default=None)):
         return []
     trial, findings, _ = gate.reopened(name)

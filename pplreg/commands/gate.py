@@ -87,8 +87,8 @@ class Gate:
         order, on_gpu = _grouped(cases), runner.engines.tested.gpus
         if not runner.options.fail_fast:
             runner.prepare.make_ahead([case for case in order if not case.generated], lambda: pool.stopped)
-            # Beside a GPU, a real model's case must not be left to run alone at the end.
-            order.sort(key=lambda case: case.generated == bool(on_gpu))
+            # Beside a GPU, a real model's case or a huge one must not be left to run alone at the end.
+            order.sort(key=lambda case: (not case.gpu_memory, case.generated == bool(on_gpu)))
         # Cases that wait for a twin on the CPU must not leave the GPU idle.
         threads = jobs if jobs == 1 or runner.options.jobs else 2 * jobs if on_gpu else jobs + _WAITING_CASES
         # A sanitizer is slow, and names the kernel of a race that another case would only show.

@@ -33,6 +33,8 @@ def _next_command(options: Options, command: Command, case: Case, decision: Deci
     if not decision.rules or decision.excused or command == "locate":
         return None
     rule = decision.rules[0]
+    if rule.kind is Kind.HAZARD:
+        return options.model_copy(update={"sanitize": True}).command("check", case.id)
     if (rule.verdict.exit_code == FAIL and rule.kind is not Kind.ABILITY_LOST) or rule.kind in _MAYBE_A_FAULT:
         return options.command("locate", case.id)
     refresh = rule.verdict.exit_code and rule.kind in _MENDED_BY_REFRESH and not options.against

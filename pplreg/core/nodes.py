@@ -1,6 +1,6 @@
 """The ops of a graph, and the parts of their outputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class Node:
     backend: str
     masks: bool  # its output is a mask, or has one added
     layout: str  # its op, the count of its inputs, and its parameters
+    position: tuple[int, int] = field(default=(0, 0), compare=False)  # its call, and its place in that call
 
     @property
     def sizes(self) -> tuple[int, ...]:

@@ -209,7 +209,7 @@ def evidence(finding: Finding, policy: Policy) -> list[str]:
             return _twin(finding)
         case f.Hazardous(hazard):
             line = f", at {hazard.place}" if hazard.place else ""
-            return [f"{hazard.tool} reports in the kernel {hazard.kernel}{line}: {hazard.what}"]
+            return [f"{hazard.tool} finds a fault in the kernel {hazard.kernel}{line}: {hazard.what}"]
         case f.BitsDiffer(passes):
             return [
                 f"the same case with {twin} gave other bits, from position {passes.first_position} of chunk "

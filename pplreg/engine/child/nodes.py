@@ -81,6 +81,7 @@ class Hook:
             masks=any("mask" in text for text in (name, *inputs)) and op not in _ATTENTION,
             backend=backend_of(facts.buffer.decode()),
             layout=f"{op} {len(sources)} {bytes(facts.parameters).rstrip(bytes(1)).hex()}",
+            position=(self.call, self.asked),
         )
 
     def read(self, tensor: int) -> Array:
