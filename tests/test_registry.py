@@ -54,7 +54,20 @@ def test_a_command_meets_its_own_condition(fault):
     arguments = make_parser().parse_args(words[words.index("pplreg") + 1 :])
     suite, _ = _suite(arguments)
     cases = suite.select(arguments.select) if getattr(arguments, "select", None) else suite.cases
+    if any(each.switch and words[0] == f"{each.switch}=1" for each in fault.signatures):  # it runs the twin
+        cases = [case.model_copy(update={"parity": ["switches"]}) for case in cases]
     assert any(meets(case, fault.when) for case in cases)
+
+
+def test_the_fault_of_one_switch_excuses_no_other():
+    case = generated("qwen3", step=1).model_copy(update={"parity": ["switches"]})
+
+    def excused(switch):
+        signature = Signature(kind="disagreement", size=1)
+        outcome = Outcome(check="twin", subject=f"switches {switch}", state="failed", signature=signature)
+        return explaining(case, outcome, "cuda-nvidia-h200", "cpu-x86_64") is not None
+
+    assert (excused("GGML_CUDA_GRAPH_OPT"), excused("GGML_CUDA_P2P")) == (True, False)
 
 
 @pytest.mark.parametrize("suite", ["default", "full"])

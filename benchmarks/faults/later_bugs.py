@@ -179,7 +179,6 @@ BUGS = (
         pull_request=21566,
         description="The gate and up products of one token are fused even if the result overlaps an input.",
         ops=("MUL_MAT_FUSION",),
-        witness={"model": "generated://llama?width=2048&hidden=8192", "quantize": "F16", "step": 1},
         edits=tuple(
             Edit(
                 f"{CUDA}/ggml-cuda.cu",

@@ -50,6 +50,11 @@ _SETTINGS: dict[str, Axis] = {
         **{name: {"batch_size": 560, "chunks": 2, **keys} for name, keys in _CACHES.items()},
     },
 }
+_UNUSUAL: Axis = {
+    label: keys
+    for axis in ("weights", "cache", "cache-type", "flash", "sequences")
+    for label, keys in list(_SETTINGS[axis].items())[1:]
+}
 # Together these decide which nodes a graph has, and where it is split.
 _TRIPLES = (
     "model flash sequences",
@@ -202,6 +207,12 @@ FAMILIES = (
         | {**_THIN, "?hidden": 131072},
     ),
     Family(
+        "singles",
+        "One setting apart from the usual ones, so that no other can hide its path",
+        {"setting": _UNUSUAL},
+        _ACROSS_THE_PADDING | _KINDS_OF_MODEL["dense"] | {"step": 1, "parity": ["cpu"]},
+    ),
+    Family(
         "pairs",
         "Settings in combination; the family holds every pair",
         _SETTINGS,
@@ -250,21 +261,21 @@ FAMILIES = (
         "switches",
         "Each optional path of the backend, on a model deep enough to reuse its memory",
         {
-            "model": {
-                "dense": {"model": "qwen3", "?hidden": 256},
-                "experts": {"model": "qwen3-moe", "?experts": 4},
+            "model": {"dense": {}, "experts": {"model": "moe"}},  # Qwen3 would meet a known fault
+            "way": {
+                "f16-step1": {"step": 1},
+                "q4_k_m-step1": {"quantize": "Q4_K_M", "step": 1},
+                "q4_k_m-ramp": {"quantize": "Q4_K_M", "step": 9, "ramp": True},
             },
-            "type": values("quantize", ["F16", "Q4_K_M"]),
-            "step": steps("step1 ramp"),
         },
         {
             "?layers": 8,
-            "?heads": 2,
+            "?hidden": 256,
             "ctx_size": 64,
             "batch_size": 64,
             "score_from": 18,
             "parity": ["switches"],
         },
-        crossed=("model step",),
+        crossed=("model way",),
     ),
 )

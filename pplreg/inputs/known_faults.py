@@ -19,6 +19,7 @@ class Pattern(Record):
 
     kinds: list[FailureKind]
     twins: list[TwinKind] | None = None
+    switch: str | None = None  # the variable of a `switches` twin
     op: str | None = None
     signals: list[str] | None = None
     assertion: str | None = None  # a part of its text
@@ -29,6 +30,7 @@ class Pattern(Record):
             found is not None
             and found.kind in self.kinds
             and (self.twins is None or outcome.twin in self.twins)
+            and (self.switch is None or outcome.subject == f"switches {self.switch}")
             and (self.op is None or self.op in (found.op or "").split(" + "))
             and (self.signals is None or found.signal in self.signals)
             and (self.assertion or "") in (found.assertion or "")
@@ -70,6 +72,7 @@ def meets(case: Case, condition: str, platform: str = "") -> bool:
         "architecture": recipe.architecture,
         "tensors": {name.removesuffix(".weight") for layer in recipe.layers for name in layer},
         "platform": platform,
+        "parity": case.parity,
     }
     return bool(evaluate(condition, names))
 
