@@ -87,6 +87,28 @@ BUGS = (
         ),
     ),
     Bug(
+        name="rotated-as-dense",
+        pull_request=19338,
+        description="RoPE writes its output as if that had no gaps, also in place on a view of the cache.",
+        ops=("ROPE",),
+        edits=(
+            Edit(
+                f"{CUDA}/rope.cu",
+                after="void ggml_cuda_op_rope_impl(",
+                anchor="const size_t s1 = ",
+                place="behind",
+                text='PLANTED("rotated-as-dense") ? ne00 : ',
+            ),
+            Edit(
+                f"{CUDA}/rope.cu",
+                after="void ggml_cuda_op_rope_impl(",
+                anchor="const size_t s2 = ",
+                place="behind",
+                text='PLANTED("rotated-as-dense") ? ne00 * ne01 : ',
+            ),
+        ),
+    ),
+    Bug(
         name="sort-last-row",
         pull_request=21181,
         description="A choice among over 1,024 values is sorted, and of each 256 rows the last has no end.",
