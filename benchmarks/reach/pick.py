@@ -110,7 +110,9 @@ def pick(
 
 
 def _table(title: str, keys: Keys) -> str:
-    return f"\n{title}\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+    flat = {f"env.{name}": value for name, value in keys.get("env", {}).items()}
+    flat = {key: value for key, value in keys.items() if key != "env"} | flat
+    return f"\n{title}\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in flat.items())
 
 
 def suite_text(chosen: Iterable[Candidate]) -> str:

@@ -73,6 +73,7 @@ def meets(case: Case, condition: str, platform: str = "") -> bool:
         "tensors": {name.removesuffix(".weight") for layer in recipe.layers for name in layer},
         "platform": platform,
         "parity": case.parity,
+        "env": case.env,
     }
     return bool(evaluate(condition, names))
 
