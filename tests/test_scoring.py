@@ -9,6 +9,7 @@ import pytest
 import pplreg
 from pplreg.engine import native
 from pplreg.engine.child import tokenizing
+from pplreg.engine.child.divergence import LogitExchange
 from pplreg.engine.child.library import load_reducer
 from pplreg.engine.child.scoring import BatchFigures
 from pplreg.inputs.identity import model_facts
@@ -16,9 +17,11 @@ from pplreg.inputs.zoo.generate import generate
 from pplreg.inputs.zoo.recipe import recipe_of
 
 
-def reduce(logits, targets, vectorized=True):
+def reduce(logits, targets, vectorized=True, exchange=None):
     tokens = np.array([[0, *targets[:-1]]], np.int32)
     figures = BatchFigures(tokens, 0, logits.shape[1])
+    if exchange:
+        exchange.join(figures.struct, range(1))
     slots = np.arange(len(logits))
     reducer = load_reducer(native.compile_reducer(vectorized))
     reducer.pr_reduce(ctypes.byref(figures.struct), logits.ctypes.data, slots.ctypes.data, 0, len(logits))
@@ -64,15 +67,16 @@ def test_nonfinite_logits_show_unless_they_only_mask_a_token(value, row, finite)
     assert (reduce(logits, [1, 1, 1]).first_nonfinite() is None) == finite
 
 
-def test_divergence_agrees_with_float64():
+def test_divergence_agrees_with_float64(tmp_path):
     random = np.random.default_rng(1)
-    reference = (random.normal(size=5003) * 4).astype(np.float32)
-    other = reference + random.normal(size=5003).astype(np.float32) / 5 + 3
-    exact = (np.exp(log_softmax(reference)) * (log_softmax(reference) - log_softmax(other))).sum()
-    reducer = load_reducer(native.compile_reducer())
-    assert reducer.pr_divergence(reference.ctypes.data, other.ctypes.data, 5003) == pytest.approx(
-        exact, rel=1e-4
-    )
+    reference = (random.normal(size=(3, 5003)) * 4).astype(np.float32)
+    other = reference + random.normal(size=(3, 5003)).astype(np.float32) / 5 + 3
+    exact = (np.exp(log_softmax(reference)) * (log_softmax(reference) - log_softmax(other))).sum(-1)
+    (path := tmp_path / "logits").write_bytes(bytes(2 * reference.nbytes))
+    for logits in (reference, other):
+        exchange = LogitExchange(path, logits is reference, 1, *logits.shape)
+        reduce(logits, [0, 0, 0], exchange=exchange)
+    assert exchange.divergence[0] == pytest.approx(exact, rel=1e-4)
 
 
 def test_score_prints_chunks_running_means_and_the_estimate(cli, tiny, small):

@@ -58,7 +58,7 @@ def test_large_vocabulary(runner, gpu, race):
 
 def test_compare_against_two_passes(runner, gpu, target, pytestconfig, tmp_path):
     base, other = (runner.models.get(SMOLLM2, weights).path for weights in ("F16", "Q4_0"))
-    ours, first = commands(runner, base, "--chunks", 128)
+    ours, first = commands(runner, base)
     ours = [*PPLREG, "compare", other, *ours[len(PPLREG) + 1 :]]
     logits = ["--kl-divergence-base", tmp_path / "logits"]
     second = [*commands(runner, other)[1], *logits, "--kl-divergence"]
@@ -69,7 +69,9 @@ def test_compare_against_two_passes(runner, gpu, target, pytestconfig, tmp_path)
     ]
     peer, mine = map(statistics.median, zip(*rounds, strict=True))
     figures = f"pplreg {mine:.2f} s, llama-perplexity {peer:.2f} s"
-    target(f"compare, 128 chunks: {peer / mine:.2f} times as fast, target 3 ({figures})", peer >= 3 * mine)
+    target(
+        f"compare: {peer / mine:.2f} times as fast, target 3 ({figures})", peer >= 3 * mine
+    )
 
 
 def test_where_the_engine_is_the_limit(runner, race):

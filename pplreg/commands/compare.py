@@ -126,7 +126,8 @@ class _Exchange:
     def run(self) -> None:
         (reference, *others), settings = self._sides, self._case.settings
         assert reference.model is not None
-        chunk_bytes = 4 * reference.model.facts.vocabulary * (settings.ctx_size - settings.first_scored)
+        row_bytes = 4 * (reference.model.facts.vocabulary + 1)  # with its largest logit
+        chunk_bytes = row_bytes * (settings.ctx_size - settings.first_scored)
         size = (
             max(1, _WINDOW_BYTES[self._stay_loaded] // chunk_bytes // settings.sequences) * settings.sequences
         )
@@ -233,6 +234,8 @@ def compare(runner: Runner, suite: Suite, others: Sequence[str], limits: Diverge
         )
     for name in others:
         validate_name(name)
+    if (engine := runner.engines.tested).may_use_gpu:  # its driver takes a second or two in each process
+        engine.start_early(on_cpu=False, count=len(others))
     runner.confirm_backend()
     sides = _files(runner, case, [case.model, *others]) if others else _builds(runner, case)
     try:

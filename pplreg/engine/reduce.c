@@ -121,7 +121,16 @@ struct pr_figures {
     float *nll, *entropy, *top_logprobs;
     int32_t *top_ids;
     uint64_t *fingerprints;
+    // To compare two models. Each slot of `saved` holds the first one's row, and then its largest logit.
+    float *saved, *divergence;  // without `divergence`, the rows are being saved
 };
+
+// The exact KL divergence of softmax(row) from the saved row's. `normalizer` is the log of the row's sum of exp().
+static double divergence(const float *saved, const float *row, int size, double normalizer) {
+    double log_sum, mean_gap;
+    moments(saved, row, size, saved[size], &log_sum, &mean_gap);
+    return mean_gap - (saved[size] + log_sum) + normalizer;
+}
 
 // Reduces rows [start, stop) of `logits`; row i fills slot slots[i] of each array.
 void pr_reduce(const struct pr_figures *out, const float *logits, const int64_t *slots, int start, int stop) {
@@ -137,17 +146,9 @@ void pr_reduce(const struct pr_figures *out, const float *logits, const int64_t 
         out->nll[slot] = log_sum - (row[out->targets[slot]] - peak);
         out->entropy[slot] = log_sum - mean;
         for (int k = 0; k < top; k++) best[k] = (best[k] - peak) - log_sum;
+        if (!out->saved) continue;
+        float *saved = out->saved + slot * (out->vocabulary + 1);
+        if (out->divergence) out->divergence[slot] = divergence(saved, row, out->vocabulary, peak + log_sum);
+        else memcpy(saved, row, out->vocabulary * sizeof *row), saved[out->vocabulary] = peak;
     }
-}
-
-// The exact KL divergence of softmax(row) from softmax(reference).
-double pr_divergence(const float *reference, const float *row, int size) {
-    int32_t id;
-    float reference_peak, peak;
-    double reference_log_sum, log_sum, mean_gap, unused;
-    scan(reference, size, 1, &id, &reference_peak);
-    scan(row, size, 1, &id, &peak);
-    moments(reference, row, size, reference_peak, &reference_log_sum, &mean_gap);
-    moments(row, NULL, size, peak, &log_sum, &unused);
-    return mean_gap - (reference_peak + reference_log_sum) + (peak + log_sum);
 }

@@ -90,7 +90,7 @@ class Outline(c.Structure):
 class Figures(c.Structure):
     _fields_ = (
         *_fields(INT, "vocabulary top"),
-        *_fields(POINTER, "targets nll entropy top_logprobs top_ids fingerprints"),
+        *_fields(POINTER, "targets nll entropy top_logprobs top_ids fingerprints saved divergence"),
     )
 
 
@@ -143,7 +143,6 @@ _BRIDGE: dict[str, tuple[Any, ...]] = {
 }
 _REDUCER: dict[str, tuple[Any, ...]] = {
     "pr_reduce": (None, POINTER, POINTER, POINTER, INT, INT),
-    "pr_divergence": (c.c_double, POINTER, POINTER, INT),
 }
 _WRONG_HEADERS = "Rebuild the engine, or pass --headers with the headers that it was built from."
 

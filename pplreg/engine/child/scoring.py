@@ -16,12 +16,10 @@ from pplreg.core.script import in_brief
 from pplreg.core.steps import Call, Edit, Step
 from pplreg.core.trace import LIKELY_TOKENS, TOP_TOKENS, Array, Trace
 from pplreg.engine.child.context import Context
+from pplreg.engine.child.divergence import LogitExchange
 from pplreg.engine.child.library import Figures
 
 _LOGITS_PER_TASK = 1 << 19  # below this, waking a thread costs more than it saves
-
-# Sees each call's raw logits, with the flat [chunk, output] slot of each row in its batch.
-Tap = Callable[[range, Array, Array], None]
 
 
 class BatchFigures:
@@ -106,10 +104,10 @@ class Scorer:
         contexts: Sequence[Context],
         threads: int,
         likely: bool,
-        tap: Tap | None = None,
+        exchange: LogitExchange | None = None,
         brief: bool = False,
     ) -> None:
-        self._contexts, self._likely, self._tap = contexts, likely, tap
+        self._contexts, self._likely, self._exchange = contexts, likely, exchange
         self._settings, self._model = contexts[0].settings, contexts[0].model
         self._threads, self._brief = threads, brief
         self._pool = ThreadPoolExecutor(self._threads)
@@ -146,6 +144,8 @@ class Scorer:
         """Decode one batch, and return the work that is left to do on its last logits."""
         first, vocabulary = self._settings.first_scored, self._model.vocabulary
         figures = BatchFigures(tokens, first, vocabulary.size, self._likely)
+        if self._exchange:
+            self._exchange.join(figures.struct, chunks)
         if vocabulary.adds_bos:
             tokens[:, 0] = vocabulary.bos
         context.clear()
@@ -162,15 +162,15 @@ class Scorer:
             self.decode_seconds += time.perf_counter() - started
             on_call()
             if step is not steps[-1] and slots.size:
-                self._reduce(context, chunks, figures, slots)
+                self._reduce(context, figures, slots)
 
         def finish() -> Trace:
-            self._reduce(context, chunks, figures, slots)
+            self._reduce(context, figures, slots)
             return figures.trace()
 
         return finish
 
-    def _reduce(self, context: Context, chunks: range, figures: BatchFigures, slots: Array) -> None:
+    def _reduce(self, context: Context, figures: BatchFigures, slots: Array) -> None:
         address, size = context.logits(), self._model.vocabulary.size
 
         def reduce(rows: tuple[int, int]) -> None:
@@ -181,6 +181,3 @@ class Scorer:
             list(self._pool.map(reduce, pairwise(slots.size * n // tasks for n in range(tasks + 1))))
         else:
             reduce((0, slots.size))
-        if self._tap:
-            logits = np.ctypeslib.as_array(c.cast(address, c.POINTER(c.c_float)), (slots.size, size))
-            self._tap(chunks, slots, logits)

@@ -24,7 +24,7 @@ from pplreg.engine.child.divergence import LogitExchange
 from pplreg.engine.child.library import Library
 from pplreg.engine.child.model import Model
 from pplreg.engine.child.nodes import Hook, Nudger
-from pplreg.engine.child.scoring import Scorer, Tap
+from pplreg.engine.child.scoring import Scorer
 from pplreg.engine.child.watching import Watcher
 from pplreg.engine.devices import choose_gpus
 from pplreg.engine.protocol import SHARED, Device, Inventory, Launch, Message, Ran, Sighting, Watch
@@ -164,11 +164,11 @@ class Session:
         tokens: Array,
         batches: Sequence[range],
         likely: bool = False,
-        tap: Tap | None = None,
+        exchange: LogitExchange | None = None,
         brief: bool = False,
     ) -> Usage:
         """Send a trace of each batch as it is finished."""
-        scorer = Scorer(self._contexts, self._host_threads, likely, tap, brief)
+        scorer = Scorer(self._contexts, self._host_threads, likely, exchange, brief)
         scorer.run(tokens, batches, lambda trace: self._send("batch", trace), self.beat)
         device_bytes = None
         if self._free_before is not None:
@@ -208,10 +208,10 @@ class Session:
 
     def exchange_logits(self, tokens: Array, path: Path, saving: bool) -> tuple[Usage, Array]:
         """Score the tokens, and either save their logits or measure the divergence from saved ones."""
-        settings = self._contexts[0].settings
-        shape = (len(tokens), settings.ctx_size - settings.first_scored)
-        exchange = LogitExchange(self.library, path, saving, shape, settings.threads or 1)
-        usage = self.score(tokens, settings.batches(len(tokens)), tap=exchange)
+        settings, vocabulary = self._contexts[0].settings, self._contexts[0].model.vocabulary.size
+        outputs = settings.ctx_size - settings.first_scored
+        exchange = LogitExchange(path, saving, len(tokens), outputs, vocabulary)
+        usage = self.score(tokens, settings.batches(len(tokens)), exchange=exchange)
         return usage, exchange.divergence[:, :-1]
 
     def watch(self, tokens: Array, watch: Watch) -> tuple[Usage, Sighting]:
