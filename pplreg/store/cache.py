@@ -4,6 +4,7 @@ import fcntl
 import math
 import os
 import re
+import stat
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -52,13 +53,13 @@ def limit(gigabytes: str | None = None) -> float:
     raise UsageError(f"{name} is {text!r}, but must be a number of gigabytes, such as {_DEFAULT_LIMIT}")
 
 
-def size_of(path: Path) -> int:
-    inside = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
-    total = 0
-    for file in inside if path.is_dir() and not path.is_symlink() else [path]:
-        with suppress(OSError):  # a run may be deleting it
-            total += file.lstat().st_size
-    return total
+def size_of(path: Path | str) -> int:
+    try:
+        if not stat.S_ISDIR((found := os.lstat(path)).st_mode):
+            return found.st_size
+        return sum(size_of(f"{path}/{name}") for name in os.listdir(path))
+    except OSError:  # a run may be deleting it
+        return 0
 
 
 def entries() -> Iterator[Entry]:
