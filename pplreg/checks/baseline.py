@@ -71,7 +71,7 @@ def _compare(trial: Trial, baseline: Baseline) -> list[Finding]:
     if compared is None:
         return findings
     finding = BaselineCompared(compared, cross_platform)
-    if not same_bits:
+    if compared.failed or not (same_bits or trial.prepared.case.generated):  # random weights know no words
         finding = replace(finding, worst_tokens=_worst_tokens(trial, baseline, compared))
     if compared.failed and trial.diagnose:
         worst = int(compared.change.distance.mean(axis=1).argmax())

@@ -14,6 +14,7 @@ from pplreg.checks.twins import on_cpu
 from pplreg.core.case import Case
 from pplreg.core.errors import PplregError
 from pplreg.core.findings import Findings
+from pplreg.core.models import needs_tables
 from pplreg.core.runs import Role
 from pplreg.engine.machine import default_threads, fast_cores
 from pplreg.engine.pool import MOST_ON_A_GPU
@@ -86,7 +87,10 @@ class Gate:
         self._users = Counter(key for case in cases for key in (case.model, (case.model, case.quantize)))
         order, on_gpu = _grouped(cases), runner.engines.tested.gpus
         if not runner.options.fail_fast:
-            runner.prepare.make_ahead([case for case in order if not case.generated], lambda: pool.stopped)
+            # These take long, or wait for one process, and would leave cores idle when their turn came.
+            real = [case for case in order if not case.generated]
+            for slow in (real, [case for case in order if needs_tables(case.quantize or "")]):
+                runner.prepare.make_ahead(slow, lambda: pool.stopped)
             # Beside a GPU, a real model's case or a huge one must not be left to run alone at the end.
             order.sort(key=lambda case: (not case.gpu_memory, case.generated == bool(on_gpu)))
         # Cases that wait for a twin on the CPU must not leave the GPU idle.

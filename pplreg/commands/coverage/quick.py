@@ -86,10 +86,10 @@ class Choice:
             for pick, goal in _goals(traces, kernel.symbols if on_base else kernel.signs, op, by_shape):
                 left.setdefault(pick, set()).add(goal)
 
-        def merit(pick: Pick, adds: int) -> tuple[bool, float, Pick]:
+        def merit(pick: Pick, adds: int) -> tuple[bool, float, bool, str]:
             trace = traces[pick.name]
             cost = (trace.work + _WORK_OF_ANY_CASE) * (len(trace.runs) if pick.with_twins else 1)
-            return pick.name not in self._shunned, adds / cost, pick
+            return pick.name not in self._shunned, adds / cost, not pick.with_twins, pick.name
 
         return list(greedy_cover(left, merit))
 
