@@ -198,6 +198,14 @@ def test_an_idle_process_is_reused_or_gives_up_its_memory(engine):
         assert third is not first and not first.alive
 
 
+def test_the_largest_idle_process_gives_up_its_memory_first(engine):
+    pool, huge = EnginePool(Capacity(4, 4, 100, 100)), Need(engine, False, 1, device_bytes=60)
+    with pool.lease(huge) as large, pool.lease(Need(engine, True, 1, host_bytes=1)) as small:
+        pass
+    with pool.lease(Need(engine, False, 1, device_bytes=60, avoid_process=large.pid)):
+        assert small.alive and not large.alive
+
+
 @pytest.mark.parametrize(("env", "expected"), [((), False), ((("GGML_SWITCH", "1"),), True)])
 def test_gpu_runs_with_their_own_variables_share_one_process(engine, env, expected):
     pool, need = EnginePool(Capacity(4, 4, 100, 100)), Need(engine, False, 1, env)

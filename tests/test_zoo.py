@@ -134,6 +134,11 @@ def test_types_that_llama_quantize_does_not_simply_make(name, kind):
     assert case.verdict is None and case.provenance.tensor_types[kind] >= 8
 
 
+def test_leading_dense_layers_are_not_repeated():
+    (case,) = pplreg.score("generated://glm4-moe?layers=3", **QUICK).cases
+    assert case.verdict is None and recipe_of("glm4-moe?layers=3").kinds == "DMM"
+
+
 def test_an_importance_matrix_is_read_in_both_formats(cli, small):
     name, sums = "blk.0.ffn_up.weight", np.arange(1, 257, dtype=np.float32) ** 2
     writer = gguf.GGUFWriter("new.gguf", "imatrix")

@@ -145,6 +145,30 @@ FAMILIES = (
         {"parity": ["ubatches"]},
     ),
     Family(
+        "crowd",
+        "Dozens of sequences with today's count of heads",
+        {"cache": _CACHES, "flash": FLASH, "step": steps("step1 whole")},
+        {**_THIN, "?heads": 64, "?kv_heads": 8, "?layers": 1, "parity": ["alone"]}
+        | sequences(32, ctx_size=16, score_from=12, batch_size=512),
+        crossed=("cache flash",),
+    ),
+    Family(
+        "grid",
+        "A ubatch whose rows, times its heads, experts or groups, pass the 65,535 of a GPU's grid",
+        {
+            "model": {
+                "dense": {"?heads": 8},
+                "mixture": {"model": "qwen3-moe", "?experts": 32, "?used": 8, "?expert_hidden": 64},
+                "grouped": {"model": "deepseek3", "?layers": 3, "?expert_hidden": 32},
+                "hybrid": {"model": "qwen3.5", "?state": 32, "?state_heads": 8},
+            },
+            "type": values("quantize", ["F16", "Q4_0"]),
+        },
+        {"?width": 64, "?hidden": 64, "?heads": 2, "requires": "gpu", "parity": ["ubatches"]}
+        | long_prompt(8200, ubatch_size=8200, gpu_memory=4),
+        crossed=("model type",),
+    ),
+    Family(
         "context",
         "A long context",
         {

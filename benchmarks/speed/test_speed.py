@@ -69,9 +69,7 @@ def test_compare_against_two_passes(runner, gpu, target, pytestconfig, tmp_path)
     ]
     peer, mine = map(statistics.median, zip(*rounds, strict=True))
     figures = f"pplreg {mine:.2f} s, llama-perplexity {peer:.2f} s"
-    target(
-        f"compare: {peer / mine:.2f} times as fast, target 3 ({figures})", peer >= 3 * mine
-    )
+    target(f"compare: {peer / mine:.2f} times as fast, target 3 ({figures})", peer >= 3 * mine)
 
 
 def test_where_the_engine_is_the_limit(runner, race):

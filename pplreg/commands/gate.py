@@ -27,6 +27,7 @@ from pplreg.runner.runner import Runner
 _MOST_JOBS = 16  # unless --jobs asks for more
 _WAITING_CASES = 2  # beyond the jobs, so that the cores have work while a model is being made
 _CORES_FOR_A_TWIN = 4  # about
+_EARLY_ON_A_GPU = MOST_ON_A_GPU["plain"] + MOST_ON_A_GPU["turns"] + 1  # the last is for reruns
 
 
 def _grouped(cases: Sequence[Case]) -> list[Case]:
@@ -37,6 +38,10 @@ def _grouped(cases: Sequence[Case]) -> list[Case]:
         for length in (1, 2, 3):
             order.setdefault(key[:length], len(order))
     return sorted(cases, key=lambda case: [order[keys[case.id][:length]] for length in (1, 2, 3)])
+
+
+def _is_slow_on_a_gpu(case: Case) -> bool:
+    return bool(case.gpu_memory) or not case.generated or "switches" in case.parity
 
 
 @dataclass
@@ -64,7 +69,7 @@ class Gate:
         with suppress(PplregError, OSError):  # `each_case` meets the same error, and reports it
             if (engine := self.runner.engines.tested).may_use_gpu:
                 wanted = min(options.jobs or _MOST_JOBS, fast_cores(), len(options.cases(self.suite)))
-                engine.start_early(on_cpu=False, count=min(wanted, MOST_ON_A_GPU["plain"] + 1))
+                engine.start_early(on_cpu=False, count=min(wanted, _EARLY_ON_A_GPU))
                 engine.start_early(on_cpu=True, count=wanted // _CORES_FOR_A_TWIN)
 
     def _jobs(self, cases: Sequence[Case]) -> int:
@@ -91,8 +96,8 @@ class Gate:
             real = [case for case in order if not case.generated]
             for slow in (real, [case for case in order if needs_tables(case.quantize or "")]):
                 runner.prepare.make_ahead(slow, lambda: pool.stopped)
-            # Beside a GPU, a real model's case or a huge one must not be left to run alone at the end.
-            order.sort(key=lambda case: (not case.gpu_memory, case.generated == bool(on_gpu)))
+            # Beside a GPU, what is slow or starts many processes must not be left to run alone at the end.
+            order.sort(key=lambda case: not _is_slow_on_a_gpu(case) if on_gpu else not case.generated)
         # Cases that wait for a twin on the CPU must not leave the GPU idle.
         threads = jobs if jobs == 1 or runner.options.jobs else 2 * jobs if on_gpu else jobs + _WAITING_CASES
         # A sanitizer is slow, and names the kernel of a race that another case would only show.

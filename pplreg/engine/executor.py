@@ -28,7 +28,7 @@ from pplreg.store import runs as cache
 from pplreg.store.files import cache_dir, digest_of, key_of
 
 _PROCESS_BYTES, _DRIVER_BYTES = 200 << 20, 600 << 20
-_LONG_PARAMETERS, _LONG_CONTEXT = 5e7, 16_000
+_LONG_PARAMETERS, _LONG_CONTEXT, _HUGE_BYTES = 5e7, 16_000, 8 << 30
 T = TypeVar("T")
 
 
@@ -45,6 +45,8 @@ def _lane(request: RunRequest, engine: Engine) -> Lane:
     settings = request.job.settings
     if request.job.backend == "cpu":
         return "long" if engine.gpus and request.model.parameters > _LONG_PARAMETERS else "plain"
+    if request.job.gpu_bytes > _HUGE_BYTES:
+        return "huge"
     if settings.ctx_size > _LONG_CONTEXT:  # most of its time goes into masks, on the host
         return "long"
     return "turns" if (settings.stepwise or settings.ramp) and settings.gpu_layers < 0 else "plain"

@@ -14,8 +14,9 @@ from pplreg.engine.worker import Variables, Worker
 
 # A GPU runs one process at a time. A few keep it busy while the others load, and more only queue.
 # Of those that take turns, one decodes while the other loads. An audit spends most of its time on the host.
-Lane = Literal["plain", "turns", "audit", "long"]
-MOST_ON_A_GPU: dict[Lane, int] = {"plain": 3, "turns": 2, "audit": 6, "long": 4}
+# A second huge run would wait for memory, and all the small ones would wait behind it.
+Lane = Literal["plain", "turns", "audit", "long", "huge"]
+MOST_ON_A_GPU: dict[Lane, int] = {"plain": 3, "turns": 2, "audit": 6, "long": 4, "huge": 1}
 _LONG_SHARE = 0.7  # of the cores, for long runs on the CPU beside a GPU; the rest keep the GPU busy
 _SLEEPING = (("OMP_WAIT_POLICY", "passive"),)
 _SPARE_PROCESSES = 4  # beyond two for each job: those of other engines, backends and variables
@@ -43,6 +44,10 @@ class Need:
     started_after: float = -math.inf  # on the monotonic clock
     lane: Lane = "plain"
     alone: bool = False  # nothing else may be loaded meanwhile
+
+    @property
+    def all_bytes(self) -> int:
+        return self.host_bytes + self.device_bytes
 
 
 class PoolStopped(PplregError):
@@ -170,7 +175,11 @@ class EnginePool:
         """An idle process still holds its model."""
         while self._idle:
             living = [need, *self._busy.values(), *self._idle.values()]
-            if self.has_memory(living) and len(living) <= 2 * self.capacity.jobs + _SPARE_PROCESSES:
+            if not self.has_memory(living):
+                leaving = max(self._idle, key=lambda idle: self._idle[idle].all_bytes)
+            elif len(living) > 2 * self.capacity.jobs + _SPARE_PROCESSES:
+                leaving = next(iter(self._idle))
+            else:
                 return
-            del self._idle[oldest := next(iter(self._idle))]
-            oldest.close()
+            del self._idle[leaving]
+            leaving.close()

@@ -57,7 +57,8 @@ def size_of(path: Path | str) -> int:
     try:
         if not stat.S_ISDIR((found := os.lstat(path)).st_mode):
             return found.st_size
-        return sum(size_of(f"{path}/{name}") for name in os.listdir(path))
+        with os.scandir(path) as inside:
+            return sum(size_of(each.path) for each in inside)
     except OSError:  # a run may be deleting it
         return 0
 

@@ -95,7 +95,7 @@ def _row(name: str) -> Table:
 
 def _kinds(parameters: Table) -> str:
     pattern, layers = str(parameters["pattern"]), int(parameters["layers"])
-    return (pattern * layers)[:layers]
+    return (pattern + pattern[parameters["leading"] :] * layers)[:layers]
 
 
 def _merged(blocks: list[Table], part: str) -> dict[str, str]:
