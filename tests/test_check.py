@@ -27,7 +27,7 @@ def test_a_fault_is_explained_and_its_next_command_finds_it(cli, suite, faulty):
     done = cli("check", *suite, "--engine", faulty, "-k", "whole", fault="scale")
     assert (done.code, done.verdicts) == (1, {"whole": "regressed"})
     assert abs(done.case()["ppl"] / done.case()["baseline_ppl"] - 1) < 0.01
-    for words in ("times the noise floor", "worst chunks:", "moved away from the float32"):
+    for words in ("times the noise floor", "chunks with most scatter", "moved away from the float32"):
         assert words in done.out
     assert len(done.case()["worst_tokens"]) == 5
     saving, reproducing = done.case()["next_command"].split("; ")

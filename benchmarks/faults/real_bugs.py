@@ -29,6 +29,11 @@ from pplreg.runner.runner import Runner
 from pplreg.store.files import shipped
 
 _EXPLORING_SECONDS, _EXPLORE_TARGET = {"cpu": 120, "cuda": 30}, 0.8
+# The ops of the fused kernels that test-backend-ops has names for.
+_FUSED = {
+    "TOPK_MOE": ("SOFT_MAX", "SIGMOID", "ARGSORT", "GET_ROWS", "SUM_ROWS", "CLAMP", "DIV", "SCALE"),
+    "MUL_MAT_FUSION": ("MUL_MAT", "MUL_MAT_ID", "SWIGLU", "GEGLU"),
+}
 
 
 def _bits(result: Result) -> Mapping[str, object]:
@@ -36,7 +41,8 @@ def _bits(result: Result) -> Mapping[str, object]:
 
 
 def _blame(bug: Bug, result: Result) -> str:
-    return "absent" if not result.culprits else "right" if result.culprits[0].op in bug.ops else "WRONG"
+    ops = {op for name in bug.ops for op in _FUSED.get(name, (name,))}
+    return "absent" if not result.culprits else "right" if result.culprits[0].op in ops else "WRONG"
 
 
 def _tell_blames(bugs: Sequence[Bug], bench: "Bench") -> bool:

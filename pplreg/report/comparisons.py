@@ -61,7 +61,8 @@ def _describe(measure: Measure, change: Differences, floor: NoiseFloor) -> str:
 
 def worst_chunks(change: Differences) -> str:
     order = np.argsort(-change.distance.mean(axis=1), kind="stable")[:3]
-    return "worst chunks: " + ", ".join(f"{at + 1} ({percent(change.nll[at].mean())})" for at in order)
+    told = ", ".join(f"{at + 1} ({percent(change.nll[at].mean())})" for at in order)
+    return f"the chunks with most scatter, and their change in perplexity: {told}"
 
 
 def _failures(compared: Compared) -> list[str]:

@@ -89,10 +89,11 @@ def story(case: CaseResult) -> list[str]:
 def culprit_lines(result: Result, most: int | None = None) -> list[str]:
     """One fault shows in every weight type that it touches, so the list can be long."""
     most = most or _MOST_CULPRITS
-    told = [
-        f"{place}. {figures.culprit_title(culprit)}\n   {figures.culprit_details(culprit)}"
-        for place, culprit in enumerate(result.culprits[:most], 1)
-    ]
+    told, before = [], ""
+    for place, culprit in enumerate(result.culprits[:most], 1):
+        details = figures.culprit_details(culprit)  # the ops of a fused kernel share theirs
+        told.append(f"{place}. {figures.culprit_title(culprit)}" + f"\n   {details}" * (details != before))
+        before = details
     rest = (
         f"{each.op}({each.weight_type})" if each.weight_type else each.op for each in result.culprits[most:]
     )
