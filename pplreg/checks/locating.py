@@ -97,15 +97,16 @@ class _Locator:
         finding = f"it is the first node with a NaN or an infinity{swallowed}"
         self.found.culprits = [culprits.culprit(seen[0], finding, seen[1])]
         self.found.findings.append(f.Nonfinite("node"))
-        with suppress(PplregError):  # the node stands without it
-            self.found.culprits[:0] = self._wrong_before(seen[0])
+        if self._small:  # a large model's audit is of a shorter run, whose nodes have other positions
+            with suppress(PplregError):  # the node stands without it
+                self.found.culprits[:0] = self._wrong_before(seen[0])
         return True
 
     def _wrong_before(self, node: Node) -> list[Culprit]:
         """A NaN can come of another op's finite error, such as a wrong index. Later ops only pass it on."""
         earlier = [
             replace(each, readings=[r for r in each.readings if r.nodes[-1].position < node.position])
-            for each in self._audit(self.probe, THOROUGH if self._small else QUICK)
+            for each in self._audit(self.probe, THOROUGH)
             if isinstance(each, f.WrongOp)
         ]
         return [each for each in culprits.of_findings(earlier) if each.op != node.op]
