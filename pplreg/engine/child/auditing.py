@@ -41,7 +41,6 @@ class Lister(Hook):
         self.layers: list[int | None] = []
 
     def wants(self, tensor: int) -> bool:
-        self.asked += 1
         if self.call not in self._calls:
             return False
         outline = self._outline
@@ -96,7 +95,6 @@ class Judge(Hook):
         self.judged: set[int] = set()
 
     def wants(self, tensor: int) -> bool:
-        self.asked += 1
         if member := self._members.get((self.call, self.asked)):
             with suppress(Unreadable):
                 self._gather(tensor, *member)

@@ -134,7 +134,7 @@ class Context:
             return not asking
         try:
             if asking:
-                return self.hook.wants(tensor)
+                return self.hook.ask(tensor)
             self.hook.computed(tensor)
         except BaseException as error:  # it cannot unwind through C, so `decode` raises it
             self._hook_error = error

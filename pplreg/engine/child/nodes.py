@@ -26,13 +26,17 @@ class Hook:
     def __init__(self, library: Library) -> None:
         self.api = library.api
         self._occurrences: Counter[str] = Counter()
-        self.call = self.asked = 0  # the latter counts the nodes of this call, for a hook that keeps it
+        self.call = self.asked = 0  # the latter counts the nodes of this call
         self._layer: int | None = None
 
     def begin_call(self, number: int) -> None:
         self.call, self.asked = number, 0
         self._occurrences.clear()
         self._layer = None
+
+    def ask(self, tensor: int) -> bool:
+        self.asked += 1
+        return self.wants(tensor)
 
     def wants(self, tensor: int) -> bool:
         raise NotImplementedError

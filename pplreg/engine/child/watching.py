@@ -43,7 +43,6 @@ class Watcher(Hook):
         self._resources.close()
 
     def wants(self, tensor: int) -> bool:
-        self.asked += 1
         watch, node = self._watch, self.identify(tensor)
         if node is None:
             return False
