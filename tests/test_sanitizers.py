@@ -85,7 +85,8 @@ def test_a_report_fails_a_case_whose_numbers_are_right(cli, suite, faulty, insta
     assert missing.code == 125 and "--sanitize needs stand-in-sanitizer" in missing.out
     install()
     done = cli("check", *options, fault="hazard")
-    assert done.code == 1 and "finds a fault in the kernel norm_f32, at norm.cu:20: race" in done.out
+    assert done.code == 1
+    assert "racecheck finds a fault in the kernel norm_f32, at norm.cu:20: race" in done.out
     assert done.case()["next_command"].endswith("--sanitize") and "search" not in done.out
     monkeypatch.setenv("MUTE", "1")
     assert cli("check", *options).code == 125
