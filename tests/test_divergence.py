@@ -46,6 +46,16 @@ def test_how_the_logits_are_passed_does_not_matter(tiny, monkeypatch, way):
     assert at_once[0].kl.mean > 0.01
 
 
+@pytest.mark.parametrize("model", ["llama", "gemma3", "qwen3.5"])
+@pytest.mark.parametrize("more", [{}, {"kv_unified": True}, {"step": 20}])
+def test_the_order_that_spares_sorting_gives_the_bits_of_score(model, more):
+    options = SMALL | {"batch_size": 192, "ubatch_size": 50, "quantize": "Q4_0"} | more
+    name = f"generated://{model}?hidden=64"
+    compared = pplreg.compare(name, name, **options)
+    assert compared.cases[0].trace.digests == pplreg.score(name, **options).cases[0].trace.digests
+    assert compared.divergences[0].kl.max < 1e-6
+
+
 def test_a_collapsed_rung_is_flagged_not_ranked():
     collapsed = pplreg.ladder("generated://tiny", ["F32", "Q1_0"], **SMALL).rungs[1]
     assert collapsed.rank is None and "collapsed" in collapsed.problem

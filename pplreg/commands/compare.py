@@ -32,6 +32,7 @@ from pplreg.store.files import cache_dir
 
 # Of the reference's logits at a time, or one batch if that is more. Loading each model again needs more.
 _WINDOW_BYTES = {True: 1 << 28, False: 1 << 30}
+_WINDOWS_AT_ONCE = 3  # with two, the sides keep in step: both wait for the GPU, and then both for the cores
 
 
 class BrokenReference(Exception):
@@ -85,6 +86,7 @@ class _Exchange:
     def __init__(self, runner: Runner, case: Case, sides: Sequence[Side], tokens: Array) -> None:
         self._runner, self._case, self._sides, self._tokens = runner, case, sides, tokens
         self._workers: dict[Side, Worker] = {}
+        self._over = False  # the windows that still wait for the reference are then dropped
         pool = runner.begin(jobs=len(sides) if _overlaps(runner) else 1).pool
         requests = (
             RunRequest(side.role, self._job(side), Tokens.of(tokens), (), side.model.facts)
@@ -99,11 +101,13 @@ class _Exchange:
         return whole_machine_job(self._runner.engines(side.role), side.model, self._case)
 
     def _score(self, side: Side, chunks: range, logits: Path) -> None:
+        if self._over:
+            return
         job = self._job(side)
         try:
             if side not in self._workers:
                 self._workers[side] = self._runner.executor.process(self._runner.engines(side.role), job)
-                self._workers[side].open(job, measure_memory=True)
+                self._workers[side].open(job, compared=True)
             tokens = self._tokens[chunks.start : chunks.stop]
             trace, (usage, divergence) = self._workers[side].collect(
                 job.settings.batches(len(tokens)), "exchange_logits", tokens, logits, side.rung.reference
@@ -117,9 +121,11 @@ class _Exchange:
         if (side.rung.problem or not self._stay_loaded) and side in self._workers:
             self._workers.pop(side).close()
         if side.rung.reference and (side.rung.problem or side.windows[-1][0].first_nonfinite()):
+            self._over = True
             raise BrokenReference
 
     def _close(self) -> None:
+        self._over = True
         for worker in list(self._workers.values()):
             worker.close()
 
@@ -136,23 +142,21 @@ class _Exchange:
         with ExitStack() as stack:
             ahead = stack.enter_context(ThreadPoolExecutor(1))
             stack.callback(self._close)
-            files = [
-                stack.enter_context(closing(_scratch_file(len(windows[0]) * chunk_bytes)))
-                for _ in range(1 + self._overlap)
-            ]
-            paths = [Path(files[number % len(files)].name) for number in range(len(windows))]
-            begun = None
+
+            def scratch() -> Path:
+                return Path(stack.enter_context(closing(_scratch_file(len(windows[0]) * chunk_bytes))).name)
+
+            files, count = [scratch()], min(len(windows), _WINDOWS_AT_ONCE if self._overlap else 1)
+            saved = [ahead.submit(self._score, reference, windows[0], files[0])]
+            files += [scratch() for _ in range(1, count)]  # while the reference loads
             for number, window in enumerate(windows):
                 self._runner.progress.tick(f"chunks {window.start + 1}-{window.stop} of {len(chunks)}")
-                if begun:
-                    begun.result()
-                else:
-                    self._score(reference, window, paths[number])
                 # Not in the first window, where each side measures the device's memory by itself.
-                if self._overlap and 0 < number < len(windows) - 1:
-                    begun = ahead.submit(self._score, reference, windows[number + 1], paths[number + 1])
+                for at in range(len(saved), min(number + count, len(windows)) if number else 0):
+                    saved.append(ahead.submit(self._score, reference, windows[at], files[at % count]))
+                saved[number].result()
                 for side in (side for side in others if not side.rung.problem):
-                    self._score(side, window, paths[number])
+                    self._score(side, window, files[number % count])
 
 
 def _scratch_file(size: int) -> "tempfile._TemporaryFileWrapper[bytes]":

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -81,6 +82,15 @@ def _filled(call: Call, first: int, size: int) -> _Filled:
     return _Filled(table[:, :4].astype(np.int32), table[:, 4].copy(), table[table[:, 3] == 1, 5])
 
 
+def _in_turns(call: Call, ubatch_size: int) -> Call:
+    """The same tokens, in the order that ubatches take them from sequences with a cache each."""
+    size, longest = max(1, ubatch_size // len(call)), max(len(span.tokens) for span in call)
+    turns = (
+        replace(span, tokens=span.tokens[at : at + size]) for at in range(0, longest, size) for span in call
+    )
+    return tuple(span for span in turns if span.tokens)
+
+
 def decode_only(context: Context, tokens: Array, steps: Sequence[Step], on_call: Callable[[], None]) -> None:
     """Some first steps of a batch, for what a hook sees of them."""
     vocabulary, tokens = context.model.vocabulary, tokens.copy()
@@ -111,6 +121,9 @@ class Scorer:
         self._settings, self._model = contexts[0].settings, contexts[0].model
         self._threads, self._brief = threads, brief
         self._pool = ThreadPoolExecutor(self._threads)
+        # In any other order the engine sorts the logits, on one thread, for as long as a GPU takes to decode.
+        apart = "kv_unified" in self._model.library.features and not self._settings.kv_unified
+        self._spares_sorting = exchange is not None and apart and not self._settings.cache_op
         self.decode_seconds = 0.0
 
     def run(
@@ -155,7 +168,8 @@ class Scorer:
             if isinstance(step, Edit):
                 context.edit(step)
                 continue
-            call = _filled(step, first, tokens.shape[1])
+            spans = _in_turns(step, self._settings.ubatch_size) if self._spares_sorting else step
+            call = _filled(spans, first, tokens.shape[1])
             entries, slots = call.with_tokens(tokens, vocabulary.size), call.slots
             started = time.perf_counter()
             context.decode(entries, number, wait=len(self._contexts) == 1)

@@ -122,13 +122,13 @@ class Session:
         census: bool = False,
         watched: bool = False,
         overlap: bool = False,
-        measure_memory: bool = False,
+        compared: bool = False,
         timed: bool = False,
     ) -> RunInfo:
         """Make a fresh context for the job, and confirm that its settings took effect."""
         while self._contexts:
             self._contexts.pop().close()
-        model, settings = self._load(job, measure_memory), job.settings
+        model, settings = self._load(job, measure_memory=compared), job.settings
         offloaded, layers = log.confirm_load(model.log, settings, job.backend)
         adapter = model.adapter(job.adapter.path) if job.adapter else None
         hook: Hook | None = None
@@ -139,8 +139,10 @@ class Session:
         self._host_threads = settings.threads or 1
         outputs = min(settings.call_size, settings.sequences * (settings.ctx_size - settings.first_scored))
         fits = outputs * model.vocabulary.size * 4 <= _OVERLAP_LOGIT_BYTES
-        overlap = overlap and fits and bool(model.gpus) and offloaded == layers and settings.kv_offload
-        if overlap:  # the engine's threads only look up embeddings, and would spin on the reducer's cores
+        only_feeds = bool(model.gpus) and offloaded == layers and settings.kv_offload
+        overlap = overlap and fits and only_feeds
+        # The engine's threads then only look up embeddings, and would spin on the reducer's cores.
+        if overlap or (compared and only_feeds and not settings.overrides):
             settings = replace(settings, threads=min(self._host_threads, _FEEDING_THREADS))
             self._host_threads = max(1, self._host_threads - 2 * _FEEDING_THREADS)
         self._contexts.append(Context(model, settings, adapter, hook, census, timed, job.dirty))
