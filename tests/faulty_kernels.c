@@ -38,6 +38,7 @@ void ggml_compute_forward_rope(const void *params, struct ggml_tensor *node) {
     if (on("slow") && node->ne[2] == 1) usleep(2000);
     if (on("rounding")) scale(node, 0, ggml_nelements(node), 1 + 0x1p-23f);
     if (on("huge-keys") && node->ne[2] > 8) scale(node, 0, ggml_nelements(node), 1e9f);
+    if (on("while-tiled") && tiled()) scale(node, 0, ggml_nelements(node), 1.2f);
     if (on("many-rows") && node->ne[2] > 64) scale(node, 0, ggml_nelements(node), 1.2f);
     int thread = ((int *)params)[0], threads = ((int *)params)[1];
     int64_t size = ggml_nelements(node);  // the last row is the last thread's own

@@ -10,6 +10,7 @@ from conftest import edit_baselines, edit_suite
 import pplreg
 from benchmarks.reach.known_faults import with_table
 from pplreg.core.outcomes import Outcome, Signature
+from pplreg.inputs import known_faults as registry
 from pplreg.inputs.known_faults import awaiting, explaining, known_faults
 from pplreg.inputs.suite import load_suite
 from pplreg.judge.rule import Circumstances, standing
@@ -127,6 +128,24 @@ def test_a_reference_that_passed_rules_out_only_a_steady_fault():
     sound = [Outcome(check="rerun", state="sound")]
     assert standing(race, sound, Circumstances(registry=True)) is None
     assert standing(race, sound, Circumstances(registry=True, intermittent=True)) == "known"
+
+
+def test_a_fault_that_a_variable_ends_is_avoided_and_excuses_nothing(faulty, monkeypatch, tmp_path):
+    options = {"corpus": "sample", "ctx_size": 96, "chunks": 2, "threads": 1, "baselines": tmp_path}
+    assert pplreg.refresh(model="generated://tiny", **options)
+
+    def check(fault):
+        monkeypatch.setenv("FAULT", fault)
+        return pplreg.check(model="generated://tiny", engine=faulty, strict=True, **options)
+
+    assert check("while-tiled").exit_code == 1
+    keys = {"platforms": ["cpu-*"], "when": "True", "ended_by": {"GGML_CPU_TILED_MM": "0"}}
+    fault = known_faults()[0].model_copy(update=keys)
+    monkeypatch.setattr(registry, "known_faults", lambda: [fault])
+    result = check("while-tiled")
+    assert result.exit_code == 0 and not result.cases[0].known
+    assert any("GGML_CPU_TILED_MM=0" in note and fault.reason in note for note in result.notes)
+    assert check("while-tiled many-rows").exit_code == 1
 
 
 def test_no_fault_of_the_registry_covers_every_crash():

@@ -10,7 +10,7 @@ from pplreg.cli.parser import make_parser
 from pplreg.core.outcomes import Outcome, Signature
 from pplreg.engine.machine import slug
 from pplreg.engine.supervisor import EngineDied, failure_of
-from pplreg.inputs.known_faults import awaiting, explaining, known_faults, meets
+from pplreg.inputs.known_faults import avoided, awaiting, explaining, known_faults, meets
 from pplreg.inputs.suite import load_suite, single_case
 from pplreg.inputs.zoo.recipe import row_names
 
@@ -74,6 +74,13 @@ def test_the_fault_of_one_switch_excuses_no_other():
 @pytest.mark.parametrize("platform", [METAL, VULKAN])
 def test_only_rwkv_awaits_a_fault_of_metal_or_vulkan(suite, platform):
     assert {case.id for case in load_suite(suite).cases if own_faults(case, platform)} == RWKV_CASES
+
+
+def test_only_nvidias_vulkan_avoids_padded_rows_of_experts():
+    thin, plain = generated("qwen3-moe"), generated("qwen3-moe?expert_hidden=64")
+    assert [fault.name for fault in avoided(thin, VULKAN)] == ["vulkan-padded-expert-rows"]
+    assert not avoided(plain, VULKAN)
+    assert not avoided(thin, "vulkan-amd-radeon") + avoided(thin, "cuda-nvidia-h200")
 
 
 def test_only_the_largest_activations_overflow_and_only_with_the_tensor_api():

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pplreg.core.case import Case
-from pplreg.inputs.known_faults import known_faults, meets
+from pplreg.inputs.known_faults import KnownFault, known_faults, meets
 
 Keys = dict[str, Any]
 
@@ -28,11 +28,16 @@ def around_faults(case: Case) -> Keys:
     return {key: value for fault in met for key, value in (fault.around or {}).items()}
 
 
+def _avoided(fault: KnownFault) -> str:
+    given = " ".join(f"{name}={value}" for name, value in fault.ended_by.items())
+    return f" The cases that meet it run with `{given}`." * bool(given)
+
+
 def with_table(page: str) -> str:
     """The page of the docs, which ends in the table."""
     rows = (
         f"| {fault.where or ', '.join(_WHERE.get(each, each) for each in fault.platforms)} | {fault.about}"
-        f"{' It is intermittent.' * fault.intermittent} | `{fault.command}` |\n"
+        f"{' It is intermittent.' * fault.intermittent}{_avoided(fault)} | `{fault.command}` |\n"
         for fault in known_faults()
     )
     return page.partition(_HEAD)[0] + _HEAD + "".join(rows)

@@ -70,7 +70,8 @@ def _matched(reference: Reference, trial: Trial, cross_platform: bool = False) -
         return _none(NoBaseline("other-inputs", differences=differing))
     outcomes, settings = _comparable(reference, prepared), prepared.case.settings
     if not baseline:
-        return _none(NoBaseline("did-not-run"), outcomes)
+        races = any(fault.intermittent for fault in awaiting(prepared.case, prepared.engine.platform))
+        return _none(NoBaseline("expected-to-fail" if races else "did-not-run"), outcomes)
     shape = (len(prepared.tokens), settings.ctx_size - settings.first_scored - 1)
     if baseline.trace.nll.shape != shape and not prepared.refusal:
         error = (

@@ -272,6 +272,14 @@ class Fallback(Finding):
 
 
 @dataclass(frozen=True)
+class Avoided(Finding):
+    """The case ran with variables that end a known fault."""
+
+    reason: str
+    variables: Mapping[str, str]
+
+
+@dataclass(frozen=True)
 class Compared:
     """Two traces under one noise floor."""
 

@@ -5,6 +5,8 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
+from pydantic import Field
+
 from pplreg.core.case import GENERATED, Case, TwinKind
 from pplreg.core.outcomes import FailureKind, Outcome
 from pplreg.core.records import Record
@@ -45,8 +47,9 @@ class KnownFault(Record):
     about: str
     platforms: list[str]
     when: str
-    signatures: list[Pattern]
     command: str
+    signatures: tuple[Pattern, ...] = ()
+    ended_by: dict[str, str] = Field(default_factory=dict)
     where: str | None = None
     intermittent: bool = False
     case: dict[str, Any] | None = None
@@ -84,14 +87,19 @@ def known_faults() -> list[KnownFault]:
     return [KnownFault.model_validate(keys) for keys in table["fault"]]
 
 
+def _sets_off(case: Case, fault: KnownFault, platform: str) -> bool:
+    return any(fnmatchcase(platform, each) for each in fault.platforms) and meets(case, fault.when, platform)
+
+
 def awaiting(case: Case, *platforms: str) -> list[KnownFault]:
-    """The faults that this case sets off on any of these platforms."""
-    return [
-        fault
-        for fault in known_faults()
-        for platform in platforms
-        if any(fnmatchcase(platform, each) for each in fault.platforms) and meets(case, fault.when, platform)
-    ]
+    """The faults that this case sets off on any of these platforms, and that no variable ends."""
+    faults = (fault for fault in known_faults() if not fault.ended_by)
+    return [fault for fault in faults for platform in platforms if _sets_off(case, fault, platform)]
+
+
+def avoided(case: Case, platform: str) -> list[KnownFault]:
+    """Those that it would set off but for their variables. An excuse would leave the case unmeasured."""
+    return [fault for fault in known_faults() if fault.ended_by and _sets_off(case, fault, platform)]
 
 
 def may_fail(case: Case, platform: str) -> bool:

@@ -286,6 +286,9 @@ def _fallback(finding: Finding) -> str | None:
             )
         case f.NoBaseline("did-not-run", ""):
             return "some cases run now, and did not for their baselines. `pplreg refresh` records them."
+        case f.Avoided(reason, variables):
+            given = " ".join(f"{name}={value}" for name, value in variables.items())
+            return f"some cases ran with {given}, to avoid a known fault of the engine: {reason}"
         case f.Fallback("shipped", folder):
             return f"using the baselines shipped with pplreg for the cases that the folder {folder} lacks"
         case f.Fallback("other-platform", own, nearest):

@@ -11,6 +11,7 @@ from pplreg.core.script import script
 from pplreg.core.settings import Settings
 from pplreg.engine.engine import Engine
 from pplreg.engine.machine import default_threads
+from pplreg.inputs.known_faults import avoided
 
 # From this many cached tokens on, the CPU's bits for a small batch follow its threads.
 _SPLIT_BY_THREAD_FROM = 512
@@ -65,9 +66,15 @@ class PreparedCase:
             env=self.case.env,
         )
 
+    def avoiding(self, backend: str) -> dict[str, str]:
+        """The variables that keep it clear of known faults there."""
+        faults = avoided(self.case, self.engine.platform_of(backend))
+        return {name: value for fault in faults for name, value in fault.ended_by.items()}
+
     @property
     def job(self) -> Job:
-        return whole_machine_job(self.engine, self.model, self.case)
+        job = whole_machine_job(self.engine, self.model, self.case)
+        return replace(job, env=tuple(sorted((self.avoiding(job.backend) | dict(job.env)).items())))
 
     def provenance(self, info: RunInfo) -> Provenance:
         return Provenance(
@@ -98,7 +105,7 @@ class PreparedCase:
         settings = replace(settings, chunks=None, threads=self._threads(settings, backend))
         job = self.job
         if backend == "cpu":  # these then mean nothing, and would only keep equal runs apart
-            job = replace(job, env=tuple(sorted(self.case.env.items())))
+            job = replace(job, env=tuple(sorted((self.avoiding(backend) | self.case.env).items())))
             plain: tuple[str, ...] = (
                 "gpu_layers",
                 "kv_offload",
