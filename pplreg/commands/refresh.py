@@ -34,6 +34,10 @@ def _failures(case: CaseResult) -> list[Outcome]:
     return [each for each in _own_outcomes(case) if each.signature or each.standing == "lost"]
 
 
+def _races_unknown(case: CaseResult) -> bool:
+    return any(x.signature and x.signature.kind == "variance" for x in case.outcomes) and not case.known
+
+
 def _as_reference(case: CaseResult, run: Result) -> Reference:
     outcomes, baseline = [each.model_copy(update={"standing": None}) for each in _own_outcomes(case)], None
     unfinished = PplregError(f"the result holds no finished run of {case.id}. Save it again.")
@@ -114,6 +118,11 @@ def _write(store: BaselineStore, new: list[Reference], cases: list[CaseResult]) 
             yield f"{folder} holds {size / 1e6:.1f} MB; {advice}"
     if failing := [case.id for case in cases if case.update and _failures(case)]:
         yield f"these are recorded with their failures, which later runs inherit: {_listed(failing)}"
+    if racing := [case.id for case in cases if case.update and _races_unknown(case)]:
+        yield (
+            f"a race strikes anew in each run, so later checks may still fail in {_listed(racing)} and cases "
+            "like them. `pplreg locate` looks for a variable that ends it, and --skip leaves cases out."
+        )
     if left := [case.id for case in cases if case.known and not case.update]:
         yield f"a known failure is not recorded: {_listed(left)}"
 

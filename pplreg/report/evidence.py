@@ -214,7 +214,7 @@ def evidence(finding: Finding, policy: Policy) -> list[str]:
             return [
                 f"the same case with {twin} gave other bits, from position {passes.first_position} of chunk "
                 f"{passes.first_chunk}, with a scatter of {passes.scatter:.2g} nats, so a kernel reads "
-                "memory that nothing has written"
+                "memory that nothing has written, or races"
             ]
         case f.Calibrated():
             return _calibration(finding)
