@@ -259,6 +259,12 @@ def test_refresh_names_the_flag_and_then_keeps_what_was_accepted(cli, with_fault
     assert "mended" in cli("refresh", *RUN).out and cli("check", *options).code == 1
 
 
+@pytest.mark.parametrize(("fault", "warned"), [("race", True), ("softmax-gain", False)])
+def test_refresh_says_that_a_recorded_race_may_fail_again(cli, with_fault, fault, warned):
+    done = cli("refresh", *RUN, "--engine", with_fault(fault), "--accept-failures")
+    assert (done.code, "a race strikes anew" in done.out) == (0, warned)
+
+
 def test_what_was_not_measured_cannot_be_accepted(cli, with_fault):
     done = cli("refresh", *RUN, "--engine", with_fault("tokenizer-dies"), "--accept-failures")
     assert done.code == 125 and not Path("baselines").exists()
