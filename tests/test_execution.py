@@ -227,3 +227,10 @@ def test_a_full_lane_leaves_room_for_the_others(engine, on_cpu, busy, lane, expe
     pool, need = EnginePool(Capacity(4, 4, 100, 100)), Need(engine, on_cpu, 1, lane=busy)
     with pool.lease(need), pool.lease(need):
         assert waits(pool, Need(engine, on_cpu, 1, lane=lane)) == expected
+
+
+@pytest.mark.parametrize("lane", ["huge", "plain"])
+def test_huge_runs_go_one_at_a_time_beside_the_others(engine, lane):
+    pool = EnginePool(Capacity(4, 4, 100, 100))
+    with pool.lease(Need(engine, False, 1, lane="huge")):
+        assert waits(pool, Need(engine, False, 1, lane=lane)) == (lane == "huge")

@@ -173,7 +173,11 @@ def measure(runner: Runner, case: Case, sides: Sequence[Side], most_chunks: int 
     assert reference.model is not None
     reference.rung.reference, corpus = True, runner.prepare.corpus(case)
     engine = runner.engines(reference.role)
-    tokens = runner.prepare.chunks(engine, reference.model, corpus, settings, settings.chunks or most_chunks)
+    with ThreadPoolExecutor(1) as beside:  # while the GPU's driver starts
+        most = settings.chunks or most_chunks
+        tokenizing = beside.submit(runner.prepare.chunks, engine, reference.model, corpus, settings, most)
+        runner.confirm_backend()
+    tokens = tokenizing.result()
     if len(tokens) < (settings.chunks or 0):
         runner.note(f"the corpus fills only {len(tokens)} of the {settings.chunks} chunks asked for")
     try:
@@ -240,7 +244,6 @@ def compare(runner: Runner, suite: Suite, others: Sequence[str], limits: Diverge
         validate_name(name)
     if (engine := runner.engines.tested).may_use_gpu:  # its driver takes a second or two in each process
         engine.start_early(on_cpu=False, count=len(others))
-    runner.confirm_backend()
     sides = _files(runner, case, [case.model, *others]) if others else _builds(runner, case)
     try:
         measure(runner, case, sides, None)

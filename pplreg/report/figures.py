@@ -98,7 +98,8 @@ def tally(result: Result) -> str:
         case.update or (excuse(case) if fails_as_known(case) else None) or case.verdict or "scored"
         for case in result.cases
     )
-    order = [*reversed(Verdict), "inherited", "known", "new", "changed", "unchanged", "scored"]
+    ran = (verdict for verdict in reversed(Verdict) if verdict is not Verdict.SKIPPED)
+    order = [*ran, "inherited", "known", "new", "changed", "unchanged", "scored", Verdict.SKIPPED]
     beside = Counter(excuse(c) for c in result.cases if c.known and (c.update or not fails_as_known(c)))
     told = ", ".join(f"{counts[name]} {_COUNTED.get(name, name)}" for name in order if counts[name])
     if beside:

@@ -175,6 +175,7 @@ class Session:
         device_bytes = None
         if self._free_before is not None:
             device_bytes = max(0, self._free_before - self.library.free_memory(self._contexts[0].model.gpus))
+            self._free_before = None  # later on, other processes may have taken some
         decoded = sum(map(len, batches)) * tokens.shape[1]
         return Usage(scorer.decode_seconds, decoded, _peak_memory(), device_bytes)
 
