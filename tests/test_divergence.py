@@ -37,7 +37,7 @@ def test_rungs_are_ranked_by_divergence_from_the_most_precise(cli, tiny, small):
 def test_how_the_logits_are_passed_does_not_matter(tiny, monkeypatch, way):
     options = SMALL | {"chunks": 9}
     at_once = pplreg.ladder(tiny, ["F32", "Q4_0"], **options).divergences
-    monkeypatch.setattr(compare, "_WINDOW_BYTES", {True: 1, False: 1})
+    monkeypatch.setattr(compare, "_WINDOW_BYTES", {"short": 1, "long": 1})
     if way == "loaded in turn":
         monkeypatch.setattr(EnginePool, "has_memory", lambda *_: False)
     if way == "overlapped":

@@ -1,8 +1,11 @@
 """Each run happens once, within the machine's cores and memory, and their order changes nothing."""
 
+import os
 import sys
 import threading
+import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +18,7 @@ from pplreg.engine.machine import fast_cores
 from pplreg.engine.pool import Capacity, EnginePool, Need, PoolStopped
 from pplreg.inputs.suite import load_suite
 from pplreg.runner import runner
+from pplreg.store.files import cache_dir
 
 MORE_CASES = """
 [[case]]
@@ -206,8 +210,14 @@ def test_the_largest_idle_process_gives_up_its_memory_first(engine):
         assert small.alive and not large.alive
 
 
-@pytest.mark.parametrize(("env", "expected"), [((), False), ((("GGML_SWITCH", "1"),), True)])
-def test_gpu_runs_with_their_own_variables_share_one_process(engine, env, expected):
+SWITCHED = (("GGML_SWITCH", "1"),)
+
+
+@pytest.mark.parametrize(
+    ("env", "worth", "expected"), [((), 2, False), (SWITCHED, 2, True), (SWITCHED, 1, False)]
+)
+def test_few_gpu_runs_with_their_own_variables_share_one_process(engine, monkeypatch, env, worth, expected):
+    monkeypatch.setattr("pplreg.engine.pool._WORTH_A_PROCESS", worth)
     pool, need = EnginePool(Capacity(4, 4, 100, 100)), Need(engine, False, 1, env)
     with pool.lease(need):
         assert waits(pool, need) == expected
@@ -227,6 +237,15 @@ def test_a_full_lane_leaves_room_for_the_others(engine, on_cpu, busy, lane, expe
     pool, need = EnginePool(Capacity(4, 4, 100, 100)), Need(engine, on_cpu, 1, lane=busy)
     with pool.lease(need), pool.lease(need):
         assert waits(pool, Need(engine, on_cpu, 1, lane=lane)) == expected
+
+
+@pytest.mark.parametrize(("age", "expected"), [(0, False), (60, True)])
+def test_lanes_are_open_while_shaders_are_being_compiled(engine, monkeypatch, age, expected):
+    monkeypatch.setattr(engine, "_launch", replace(engine._launch, pipeline_keeper=engine._launch.reducer))
+    os.utime(cache_dir("pipelines"), (time.time() - age,) * 2)
+    pool, need = EnginePool(Capacity(4, 4, 100, 100)), Need(engine, False, 1, lane="turns")
+    with pool.lease(need), pool.lease(need):
+        assert waits(pool, need) == expected
 
 
 @pytest.mark.parametrize("lane", ["huge", "plain"])

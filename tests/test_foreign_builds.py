@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+import pplreg
+from pplreg.commands import compare
+from pplreg.inputs.zoo.recipe import recipe_of
 from pplreg.store.files import cache_dir, shipped
 
 PREFIXES = [Path(name) for name in os.environ.get("PPLREG_TEST_ENGINES", "").split(os.pathsep) if name]
@@ -141,6 +144,24 @@ def test_a_case_that_needs_more_memory_than_the_gpu_has_is_skipped(cli, vulkan):
     Path("gpu.toml").write_text(GPU_SUITE.replace('id = "full"', 'id = "full"\ngpu_memory = 5000'))
     done = cli("check", *vulkan, "-k", "full")
     assert done.case()["evidence"] == ["needs 5000 GiB of free GPU memory"] and done.code == 125
+
+
+def test_a_tensor_that_the_gpu_does_not_take_skips_the_case_and_one_that_it_takes_does_not(cli, vulkan):
+    for size, verdict in ((5000, "skipped"), (0.01, "new")):
+        Path("gpu.toml").write_text(GPU_SUITE.replace('id = "full"', f'id = "full"\nlargest_tensor = {size}'))
+        case = cli("refresh", *vulkan, "-k", "full").case()
+        assert (case["verdict"] if size > 1 else case["update"]) == verdict
+        assert ("does not support a tensor of 5000 GiB" in str(case["evidence"])) == (size > 1)
+
+
+def test_compare_on_a_gpu_gives_the_same_figures_in_windows_of_two_contexts(vulkan, monkeypatch):
+    options = {"engine": vulkan[3], "backend": "vulkan", "corpus": "sample", "flash_attn": "off"}
+    options |= {"quantize": "F16", "ctx_size": 8, "batch_size": 8, "ubatch_size": 1, "chunks": 8}
+    models = ("generated://tiny", "generated://tiny?seed=9")
+    at_once = pplreg.compare(*models, **options).divergences
+    chunk_bytes = 4 * 4 * (1 + recipe_of("tiny").parameters["vocabulary"])
+    monkeypatch.setattr(compare, "_WINDOW_BYTES", {"long": 3 * chunk_bytes})
+    assert pplreg.compare(*models, **options).divergences == at_once and at_once[0].kl.mean > 0.1
 
 
 @pytest.mark.slow

@@ -219,13 +219,6 @@ FAMILIES = (
         {"parity": ["cpu"]},
     ),
     Family(
-        "odd-keys",
-        "Attention to a count of chosen keys that fills no tile, which a padded cache never gives",
-        {"heads": values("?heads", [8, 64], "heads")},
-        {"model": "minimax3", "?width": 64, "?hidden": 64, "?kv_heads": 4}
-        | {"?indexer_block": 27, "?indexer_top": 5, **long_prompt(180, step=1, parity=["cpu"])},
-    ),
-    Family(
         "cache",
         "A type of cache",
         {

@@ -221,14 +221,15 @@ FAMILIES = (
         "Sequences that lie over 2 GiB and 2^31 values apart in the cache",
         {"type": _CACHE_WAYS, "step": steps("step1 step12")},
         sequences(3, cache_size=1 << 20, ubatch_size=48, requires="gpu", gpu_memory=20, parity=["plain"])
-        | {"?width": 64, "?hidden": 64, "?layers": 1, "?heads": 8, "?kv_heads": 8, "?head_size": 128},
+        | {"?width": 64, "?hidden": 64, "?layers": 1, "?heads": 8, "?kv_heads": 8, "?head_size": 128}
+        | {"largest_tensor": 6},
     ),
     Family(
         "huge",
         "Activations of over 2^31 values",
         {"type": values("quantize", ["F16", "Q8_0"], "activations-")},
         long_prompt(16500, ubatch_size=16500, requires="gpu", gpu_memory=40, parity=["ubatches"])
-        | {**_THIN, "?hidden": 131072},
+        | {**_THIN, "?hidden": 131072, "largest_tensor": 8.1},
     ),
     Family(
         "singles",

@@ -30,9 +30,9 @@ from pplreg.runner.prepared import whole_machine_job
 from pplreg.runner.runner import Runner
 from pplreg.store.files import cache_dir
 
-# Of the reference's logits at a time, or one batch if that is more. Loading each model again needs more.
-_WINDOW_BYTES = {True: 1 << 28, False: 1 << 30}
-_WINDOWS_AT_ONCE = 3  # with two, the sides keep in step: both wait for the GPU, and then both for the cores
+# Of the reference's logits at a time, or one batch if that is more. A long window spares loading each model
+# again, and lets a GPU decode one batch while the last is reduced.
+_WINDOW_BYTES = {"short": 1 << 28, "long": 1 << 30}
 
 
 class BrokenReference(Exception):
@@ -66,7 +66,7 @@ class Side:
         rung.tensor_types, rung.file_bytes = self.model.facts.tensor_types, self.model.facts.file_bytes
         rung.host_bytes = max(usage.host_bytes for usage in usages)
         rung.device_bytes = usages[0].device_bytes
-        rung.tokens_per_second = sum(u.tokens for u in usages) / sum(u.decode_seconds for u in usages)
+        rung.tokens_per_second = max(u.tokens / u.decode_seconds for u in usages)  # the least disturbed
         rung.ppl, kl = finite(trace.ppl), np.concatenate([each for _, _, each in self.windows])
         judge.fill(rung, reference, trace, kl)
         if rung.kl_divergence is None and not trace.first_nonfinite():
@@ -108,6 +108,8 @@ class _Exchange:
             if side not in self._workers:
                 self._workers[side] = self._runner.executor.process(self._runner.engines(side.role), job)
                 self._workers[side].open(job, compared=True)
+            elif len(side.windows) == 1:  # its memory has been measured
+                self._workers[side].call("add_context")
             tokens = self._tokens[chunks.start : chunks.stop]
             trace, (usage, divergence) = self._workers[side].collect(
                 job.settings.batches(len(tokens)), "exchange_logits", tokens, logits, side.rung.reference
@@ -126,7 +128,9 @@ class _Exchange:
 
     def _close(self) -> None:
         self._over = True
-        for worker in list(self._workers.values()):
+        for worker in (workers := list(self._workers.values())):
+            worker.kill()  # a GPU's driver takes a while to let go of each
+        for worker in workers:
             worker.close()
 
     def run(self) -> None:
@@ -134,9 +138,8 @@ class _Exchange:
         assert reference.model is not None
         row_bytes = 4 * (reference.model.facts.vocabulary + 1)  # with its largest logit
         chunk_bytes = row_bytes * (settings.ctx_size - settings.first_scored)
-        size = (
-            max(1, _WINDOW_BYTES[self._stay_loaded] // chunk_bytes // settings.sequences) * settings.sequences
-        )
+        most = _WINDOW_BYTES["short" if self._stay_loaded and not self._overlap else "long"]
+        size = max(1, most // chunk_bytes // settings.sequences) * settings.sequences
         chunks = range(len(self._tokens))
         windows = [chunks[start : start + size] for start in chunks[::size]]
         with ExitStack() as stack:
@@ -146,7 +149,7 @@ class _Exchange:
             def scratch() -> Path:
                 return Path(stack.enter_context(closing(_scratch_file(len(windows[0]) * chunk_bytes))).name)
 
-            files, count = [scratch()], min(len(windows), _WINDOWS_AT_ONCE if self._overlap else 1)
+            files, count = [scratch()], min(len(windows), 1 + self._overlap)
             saved = [ahead.submit(self._score, reference, windows[0], files[0])]
             files += [scratch() for _ in range(1, count)]  # while the reference loads
             for number, window in enumerate(windows):
@@ -173,11 +176,7 @@ def measure(runner: Runner, case: Case, sides: Sequence[Side], most_chunks: int 
     assert reference.model is not None
     reference.rung.reference, corpus = True, runner.prepare.corpus(case)
     engine = runner.engines(reference.role)
-    with ThreadPoolExecutor(1) as beside:  # while the GPU's driver starts
-        most = settings.chunks or most_chunks
-        tokenizing = beside.submit(runner.prepare.chunks, engine, reference.model, corpus, settings, most)
-        runner.confirm_backend()
-    tokens = tokenizing.result()
+    tokens = runner.prepare.chunks(engine, reference.model, corpus, settings, settings.chunks or most_chunks)
     if len(tokens) < (settings.chunks or 0):
         runner.note(f"the corpus fills only {len(tokens)} of the {settings.chunks} chunks asked for")
     try:
@@ -244,6 +243,7 @@ def compare(runner: Runner, suite: Suite, others: Sequence[str], limits: Diverge
         validate_name(name)
     if (engine := runner.engines.tested).may_use_gpu:  # its driver takes a second or two in each process
         engine.start_early(on_cpu=False, count=len(others))
+    runner.confirm_backend()
     sides = _files(runner, case, [case.model, *others]) if others else _builds(runner, case)
     try:
         measure(runner, case, sides, None)

@@ -87,6 +87,7 @@ class Case(BaseModel):
     env: dict[Annotated[str, Field(pattern=r"^\w+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
     requires: Annotated[str, AfterValidator(_requirement)] | None = None
     gpu_memory: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None  # in GiB, that must be free
+    largest_tensor: Annotated[float, Field(gt=0, le=2**20)] | None = None  # in GiB, that the GPU must take
     parity: tuple[TwinKind, ...] = USUAL_TWINS
     recheck_unchanged: bool = True  # if not, its reference's bits spare a run its twins and rerun
     # Some engines cannot run it, and some baselines lack it. Without a reference it is judged by itself.

@@ -35,6 +35,7 @@ class Job:
     adapter: Model | None = field(default=None, hash=False)
     devices: tuple[str, ...] = ()  # those that --device names
     gpu_bytes: int = 0  # what its case says that it needs
+    tensor_bytes: int = 0  # likewise, in one tensor
     dirty: bool = False  # the compute buffers are full of NaN before each call, and the cache of other values
 
 

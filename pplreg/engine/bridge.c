@@ -107,6 +107,14 @@ const char *pr_lacks_for_cache(int device, int type, bool shifts) {
     return lacking;
 }
 
+bool pr_takes_tensor_of(int device, int64_t bytes) {
+    struct ggml_context *graph = ggml_init((struct ggml_init_params){.mem_size = 1 << 16, .no_alloc = true});
+    struct ggml_tensor *rows = ggml_new_tensor_2d(graph, GGML_TYPE_F32, 1 << 16, 1 + bytes / (4 << 16));
+    bool takes = ggml_backend_dev_supports_op(ggml_backend_dev_get(device), ggml_add(graph, rows, rows));
+    ggml_free(graph);
+    return takes;
+}
+
 // Counts signs of life inside one long call, so that slow is not taken for hung.
 static atomic_long heartbeats;
 long pr_heartbeats(void) { return heartbeats; }
@@ -320,7 +328,7 @@ static void dirty_new_memory(bool on) {
 struct pr_context_options {
     int n_ctx, n_batch, n_ubatch, sequences, threads;
     int flash_attn;  // 1 on, 0 off, -1 the engine's default
-    int type_k, type_v, kv_offload, op_offload, heartbeat, kv_unified, swa_full, dirty;
+    int type_k, type_v, kv_offload, op_offload, heartbeat, timed, kv_unified, swa_full, dirty;
     int rollback;  // how many tokens a recurrent state must be able to take back
     int yarn_orig_ctx;
     float rope_freq_base, rope_freq_scale;  // 0 takes the model's, as does NULL below
@@ -330,6 +338,7 @@ struct pr_context_options {
 
 struct pr_context {
     struct llama_context *llama;
+    struct ggml_threadpool *threads;
     struct dirt *dirt;  // only where memory is to be dirty
 #ifdef HAS_llama_process
     struct llama_batch_ext *batch;
@@ -337,6 +346,21 @@ struct pr_context {
     struct llama_batch batch;
 #endif
 };
+
+static void *of_the_cpu(const char *function) {
+    ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+    return ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(cpu), function);
+}
+
+// llama.cpp's programs keep one pool for all graphs. Without it ggml makes a new one for each, which is other code.
+static struct ggml_threadpool *keep_threads(struct llama_context *llama, const struct pr_context_options *options) {
+    struct ggml_threadpool *(*new_pool)(struct ggml_threadpool_params *) = of_the_cpu("ggml_threadpool_new");
+    struct ggml_threadpool_params params = ggml_threadpool_params_default(options->threads);
+    if (!options->timed) params.poll = 0;  // between graphs, other processes need the cores
+    struct ggml_threadpool *pool = new_pool(&params);
+    llama_attach_threadpool(llama, pool, NULL);
+    return pool;
+}
 
 // Writes the sizes that the live context reports back into `options`.
 struct pr_context *pr_open_context(struct llama_model *model, struct pr_context_options *options,
@@ -397,6 +421,7 @@ struct pr_context *pr_open_context(struct llama_model *model, struct pr_context_
 
     struct pr_context *context = malloc(sizeof *context);
     context->llama = llama;
+    context->threads = keep_threads(llama, options);
     context->dirt = dirt;
 #ifdef HAS_llama_process
     context->batch = llama_batch_ext_init(llama);
@@ -413,6 +438,7 @@ void pr_close_context(struct pr_context *context) {
     llama_batch_free(context->batch);
 #endif
     llama_free(context->llama);
+    ((void (*)(struct ggml_threadpool *))of_the_cpu("ggml_threadpool_free"))(context->threads);
     free(context->dirt);
     free(context);
 }

@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,6 +21,9 @@ from pplreg.engine.devices import choose_gpus
 from pplreg.engine.machine import platform_name
 from pplreg.engine.protocol import Device, Inventory
 from pplreg.engine.worker import Variables, Worker
+from pplreg.store.files import cache_dir
+
+_COMPILING_SECONDS = 8  # longer than most shaders take
 
 
 class Engine:
@@ -97,6 +101,13 @@ class Engine:
     @property
     def has_openmp(self) -> bool:
         return "OPENMP" in self.inventory.cpu_features
+
+    @property
+    def is_compiling(self) -> bool:
+        """Vulkan's driver has just compiled a shader. Meanwhile runs wait for cores, and not the GPU."""
+        if not self._launch.pipeline_keeper:
+            return False
+        return time.time() - cache_dir("pipelines").stat().st_mtime < _COMPILING_SECONDS
 
     @cached_property
     def free_device_memory(self) -> int:

@@ -168,9 +168,11 @@ class Executor:
         if key and (kept := cache.load(key)):
             self._note("the reference engine's figures come from the cache where they can")
             return kept
-        lane = _lane(request, self.engines(request.role))
+        lane = _lane(request, engine := self.engines(request.role))
         turn = Path(self._turns.name) if lane == "turns" else None
-        run = self._on_pool(request, lane, lambda worker: worker.run(request, turn))
+        run = self._on_pool(
+            request, lane, lambda worker: worker.run(request, None if engine.is_compiling else turn)
+        )
         if key and not run.trace.first_nonfinite():
             self._keep(partial(cache.save, key, run))
         return run

@@ -19,6 +19,7 @@ Lane = Literal["plain", "turns", "audit", "long", "huge"]
 MOST_ON_A_GPU: dict[Lane, int] = {"plain": 3, "turns": 2, "audit": 6, "long": 4, "huge": 1}
 _LONG_SHARE = 0.7  # of the cores, for long runs on the CPU beside a GPU; the rest keep the GPU busy
 _SLEEPING = (("OMP_WAIT_POLICY", "passive"),)
+_WORTH_A_PROCESS = 6  # runs with the same variables; fewer do better to wait for the one that has them
 _SPARE_PROCESSES = 4  # beyond two for each job: those of other engines, backends and variables
 
 
@@ -144,9 +145,11 @@ class EnginePool:
         if need.on_cpu:
             long = [x.cores for x in self._busy.values() if x.on_cpu and x.lane == need.lane == "long"]
             return not long or sum(long) + need.cores <= _LONG_SHARE * self.capacity.cores
+        if need.lane != "huge" and need.engine.is_compiling:
+            return True
         on_gpu = [other for other in self._busy.values() if not other.on_cpu]
-        # Runs with their own variables are few. Waiting for their process is quicker than starting another.
-        if need.env and any(other.env == need.env for other in on_gpu):
+        is_taken = need.env and any(other.env == need.env for other in on_gpu)
+        if is_taken and sum(other.env == need.env for other in self._waiting.values()) < _WORTH_A_PROCESS:
             return False
         return sum(other.lane == need.lane for other in on_gpu) < MOST_ON_A_GPU[need.lane]
 

@@ -24,8 +24,8 @@ def whole_machine_job(engine: Engine, model: Model, case: Case) -> Job:
     settings = replace(case.settings, threads=case.settings.threads or default_threads())
     emulation = dict(engine.emulation) if case.requires == "multi-gpu" else {}
     env = tuple(sorted((emulation | case.env).items()))
-    gpu_bytes = int((case.gpu_memory or 0) * 2**30)
-    return Job(model.path, settings, engine.backend, env, model.adapter, engine.named_devices, gpu_bytes)
+    memory, tensor = (int((gib or 0) * 2**30) for gib in (case.gpu_memory, case.largest_tensor))
+    return Job(model.path, settings, engine.backend, env, model.adapter, engine.named_devices, memory, tensor)
 
 
 def work_of(model: Model, settings: Settings, chunks: int) -> int:

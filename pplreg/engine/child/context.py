@@ -89,6 +89,7 @@ class Context:
             op_offload=settings.op_offload,
             # On Metal, an abort callback changes how work is queued.
             heartbeat=not self.model.gpus and not self._timed,
+            timed=self._timed,
             kv_unified=settings.kv_unified,
             swa_full=settings.swa_full,
             dirty=self._dirty,

@@ -9,7 +9,7 @@ from pplreg.core.trace import Array
 from pplreg.engine.child.library import Figures
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=2)
 def _mapped(path: Path) -> Array:
     """It stays mapped, as faulting its pages in again would take longer than comparing them."""
     return np.asarray(np.memmap(path, np.float32, "r+"))

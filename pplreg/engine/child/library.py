@@ -58,7 +58,8 @@ class ModelOptions(c.Structure):
 class ContextOptions(c.Structure):
     _fields_ = (
         *_fields(INT, "n_ctx n_batch n_ubatch sequences threads flash_attn type_k type_v"),
-        *_fields(INT, "kv_offload op_offload heartbeat kv_unified swa_full dirty rollback yarn_orig_ctx"),
+        *_fields(INT, "kv_offload op_offload heartbeat timed kv_unified swa_full dirty"),
+        *_fields(INT, "rollback yarn_orig_ctx"),
         *_fields(c.c_float, "rope_freq_base rope_freq_scale"),
         ("rope_scaling", TEXT),
         ("adapter", POINTER),
@@ -104,6 +105,7 @@ _BRIDGE: dict[str, tuple[Any, ...]] = {
     "pr_device": (None, INT, POINTER),
     "pr_device_memory_free": (c.c_int64, INT),
     "pr_lacks_for_cache": (TEXT, INT, INT, c.c_bool),
+    "pr_takes_tensor_of": (c.c_bool, INT, c.c_int64),
     "pr_heartbeats": (c.c_long,),
     "pr_tensor_type": (INT, TEXT),
     "pr_file_type": (INT, TEXT),
@@ -221,6 +223,13 @@ class Library:
                 f"this engine lacks the setting {setting} (its llama.h has no {feature})",
                 "Use a newer engine.",
             )
+
+    def require_tensor_of(self, size: int, gpus: Sequence[Device]) -> None:
+        """Or the scheduler would leave its ops to the CPU, and a cache of that size could not be made."""
+        for gpu in gpus if size else ():
+            if not self.api.pr_takes_tensor_of(gpu.index, size):
+                cause = f"{gpu.name} does not support a tensor of {size / 2**30:g} GiB"
+                raise Unsupported("op", cause, "Use a smaller batch or cache.")
 
     def limit_loading_threads(self, threads: int) -> None:
         """Repacking weights for AMX takes OpenMP's default of all cores, and would stall every other run."""

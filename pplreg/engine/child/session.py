@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pplreg.core.audit import Audit, Sample
@@ -58,6 +59,7 @@ class Session:
         self._model: Model | None = None
         self._loaded: object = None
         self._contexts: list[Context] = []
+        self._another: Callable[[], Context] | None = None
         self._host_threads, self._signs_from = 1, 0
         self._vocabulary: tuple[object, Model] | None = None
         self._free_before: int | None = None
@@ -129,6 +131,7 @@ class Session:
         while self._contexts:
             self._contexts.pop().close()
         model, settings = self._load(job, measure_memory=compared), job.settings
+        self.library.require_tensor_of(job.tensor_bytes, model.gpus)
         offloaded, layers = log.confirm_load(model.log, settings, job.backend)
         adapter = model.adapter(job.adapter.path) if job.adapter else None
         hook: Hook | None = None
@@ -140,17 +143,17 @@ class Session:
         outputs = min(settings.call_size, settings.sequences * (settings.ctx_size - settings.first_scored))
         fits = outputs * model.vocabulary.size * 4 <= _OVERLAP_LOGIT_BYTES
         only_feeds = bool(model.gpus) and offloaded == layers and settings.kv_offload
-        overlap = overlap and fits and only_feeds
-        # The engine's threads then only look up embeddings, and would spin on the reducer's cores.
-        if overlap or (compared and only_feeds and not settings.overrides):
+        self._another = None
+        if fits and only_feeds and (overlap or (compared and not settings.overrides)):
+            # The engine's threads only look up embeddings, and would spin on the reducer's cores.
             settings = replace(settings, threads=min(self._host_threads, _FEEDING_THREADS))
             self._host_threads = max(1, self._host_threads - 2 * _FEEDING_THREADS)
+            self._another = partial(Context, model, settings, adapter)
         self._contexts.append(Context(model, settings, adapter, hook, census, timed, job.dirty))
         # Where ubatches interleave sequences, the engine sorts each batch's logits on a single thread.
         sorts = settings.sequences > 1 and settings.ubatch_size < settings.call_size
-        with suppress(PplregError):  # without the memory for them, scoring is only slower
-            for _ in range((1 + sorts) if overlap else 0):
-                self._contexts.append(Context(model, settings, adapter))
+        for _ in range((1 + sorts) * overlap):
+            self.add_context()
         return RunInfo(
             backend=job.backend,
             devices=[gpu.description for gpu in model.gpus],
@@ -160,6 +163,12 @@ class Session:
             threads=settings.threads or 1,
             env=_engine_variables(),
         )
+
+    def add_context(self) -> None:
+        """To decode in while the others' logits are reduced, where a GPU does all of the decoding."""
+        if self._another:
+            with suppress(PplregError):  # without the memory for it, scoring is only slower
+                self._contexts.append(self._another())
 
     def score(
         self,
