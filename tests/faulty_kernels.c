@@ -88,6 +88,7 @@ void ggml_compute_forward_glu(const void *params, struct ggml_tensor *node) {
     }
     if (on("starved") && !unlink("starve-once")) raise(SIGKILL);  // as the kernel does when memory runs out
     if (on("nan")) ((float *)node->data)[5 * width] = NAN;
+    if (on("minus-infinity")) ((float *)node->data)[5 * width] = -INFINITY;
     if (on("crash") && calls == 2) GGML_ABORT("the planted abort");
     if (on("hang") && calls == 2) for (close(creat("hanging", 0600));;) pause();
 }

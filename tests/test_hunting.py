@@ -153,3 +153,15 @@ def test_no_child_outlives_its_parent(cli, suite, faulty, monkeypatch, stop):
     alive = psutil.wait_procs(children, timeout=10)[1]
     assert children and [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
     assert parent.returncode == (130 if stop == signal.SIGINT else -stop)
+
+
+@pytest.mark.parametrize("model", ["qwen4", "minimax3", "deepseek4"])
+def test_a_mask_is_not_blamed_for_its_infinities_whatever_its_name(cli, model):
+    done = cli("locate", "-k", f"zoo-{model}-whole", "--budget", 2)
+    assert done.code == 0 and not done.json.get("culprits")
+
+
+def test_a_minus_infinity_that_comes_from_no_mask_is_blamed(hunt):
+    done = hunt("locate", "minus-infinity")
+    assert done.json["culprits"][0]["op"] == hunt("locate", "nan").json["culprits"][0]["op"]
+    assert "first node with a NaN or an infinity" in done.out

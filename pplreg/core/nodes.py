@@ -18,7 +18,6 @@ class Node:
     weight_type: str | None
     shape: tuple[int, ...]
     backend: str
-    masks: bool  # its output is a mask, or has one added
     layout: str  # its op, the count of its inputs, and its parameters
     position: tuple[int, int] = field(default=(0, 0), compare=False)  # its call, and its place in that call
 

@@ -13,7 +13,6 @@ from pplreg.engine.child.library import Library, TensorFacts
 from pplreg.engine.protocol import backend_of
 
 NO_WORK = frozenset({b"NONE", b"VIEW", b"RESHAPE", b"PERMUTE", b"TRANSPOSE"})
-_ATTENTION = ("SOFT_MAX", "FLASH_ATTN_EXT")
 PLAIN_TYPES = {b"f32": np.float32, b"f16": np.float16, b"i32": np.int32, b"i64": np.int64, b"i8": np.int8}
 # Scheduler copies are named "CUDA0#name#0", views "name (view)", and unnamed nodes by their index.
 _DECORATION = re.compile(r"^[^#]*#|#\d+$| ?\([^)]*\)*|\b(?:node|leaf)_\d+")
@@ -82,7 +81,6 @@ class Hook:
             layer=self.follow_layer(tensor),
             weight_type=weights[0][1] if weights else None,
             shape=tuple(facts.shape),
-            masks=any("mask" in text for text in (name, *inputs)) and op not in _ATTENTION,
             backend=backend_of(facts.buffer.decode()),
             layout=f"{op} {len(sources)} {bytes(facts.parameters).rstrip(bytes(1)).hex()}",
             position=(self.call, self.asked),

@@ -15,24 +15,22 @@ from pplreg.engine.child.library import Library
 from pplreg.engine.child.nodes import Hook
 from pplreg.engine.protocol import Sighting, Watch
 
-# These place or move the minus infinities that masks are made of.
-_MASKING_OPS = frozenset(
-    {"FILL", "DIAG_MASK_INF", "SET_ROWS", "CPY", "CONT", "CAST", "PAD", "CONCAT", "GET_ROWS"}
-)
+# Masks are made of minus infinities. The first two ops place them, and the last two must leave none.
+_MASKING_OPS, _ATTENTION = ("FILL", "DIAG_MASK_INF"), ("SOFT_MAX", "FLASH_ATTN_EXT")
 
 
 class Watcher(Hook):
     def __init__(self, library: Library, beat: Callable[[], None]) -> None:
         super().__init__(library)
         self._beat = beat
-        self._watch, self._masked_state = Watch(), False
+        self._watch = Watch()
         self._node: Node | None = None
         self._marker: mmap.mmap | None = None
         self._resources = ExitStack()
         self.sighting = Sighting()
 
     def start(self, watch: Watch) -> Self:
-        self._watch, self.sighting, self._masked_state = watch, Sighting(), False
+        self._watch, self.sighting = watch, Sighting()
         self._marker = None
         if watch.marker:
             with watch.marker.open("r+b") as file:
@@ -62,16 +60,19 @@ class Watcher(Hook):
         assert node is not None
         data = self.read(tensor)
         if self._watch.find_nonfinite and self.sighting.nonfinite is None:
-            self._look_for_nonfinite(node, self.values(tensor, data))
+            self._look_for_nonfinite(node, tensor, self.values(tensor, data))
         if self._watch.expected is not None:
             self._compare_with_earlier_runs(node, tensor, data)
 
-    def _look_for_nonfinite(self, node: Node, values: Array | None) -> None:
+    def _takes_a_mask(self, tensor: int) -> bool:
+        """Told by the values of its inputs, as many masks have no name."""
+        inputs = (self.values(source, self.read(source)) for source in self.facts(tensor).sources if source)
+        return any(values is not None and np.isneginf(values).any() for values in inputs)
+
+    def _look_for_nonfinite(self, node: Node, tensor: int, values: Array | None) -> None:
         if values is None or np.isfinite(values).all():
             return
-        # A state that starts as minus infinity is a mask too, in the sums and copies that it passes through.
-        self._masked_state |= node.op == "GET_ROWS"
-        masking = node.op in _MASKING_OPS or node.masks or self._masked_state
+        masking = node.op in _MASKING_OPS or (node.op not in _ATTENTION and self._takes_a_mask(tensor))
         bad = np.isnan(values) | (values == np.inf) if masking else ~np.isfinite(values)
         if bad.any():
             self.sighting.nonfinite = (node, patch_of(bad))
