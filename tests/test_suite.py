@@ -83,7 +83,7 @@ def test_selection():
     assert [case.id for case in suite.select(["smollm2-f16-ctx2048"])] == ["smollm2-f16-ctx2048"]  # of `full`
     shards = [case.id for index in (1, 2, 3) for case in suite.select(shard=(index, 3))]
     assert sorted(shards) == sorted(case.id for case in suite.cases)
-    with pytest.raises(UsageError, match="matches no case"):
+    with pytest.raises(UsageError, match=r"matches no case of default; `pplreg list` shows them$"):
         suite.select(["smollm2-f16", "nothing"])
 
 

@@ -41,8 +41,10 @@ class CheckFailed(AssertionError):
         self.exit_code = exit_code
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
-    """The likeliest intended spelling, or else all the choices."""
+def suggest(word: str, known: Iterable[str], listed_by: str | None = None) -> str:
+    """The likeliest intended spelling, or else all the choices, or the command that lists many."""
     choices = sorted(known)
     close = difflib.get_close_matches(word, choices, n=1)
+    if not close and listed_by and len(choices) > 20:
+        return f"`{listed_by}` shows them"
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"

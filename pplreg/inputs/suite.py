@@ -54,7 +54,8 @@ class Suite:
         glob = pattern.lower() if is_glob else f"*{pattern.lower()}*"
         if not (matches := [case for case in self.cases if fnmatch.fnmatchcase(case.id.lower(), glob)]):
             ids = [case.id for case in self.cases]
-            raise UsageError(f"{flag} {pattern} matches no case of {self.name}; {suggest(pattern, ids)}")
+            advice = suggest(pattern, ids, listed_by="pplreg list")
+            raise UsageError(f"{flag} {pattern} matches no case of {self.name}; {advice}")
         return matches
 
     def select(
