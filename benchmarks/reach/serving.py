@@ -153,6 +153,13 @@ FAMILIES = (
         crossed=("cache flash",),
     ),
     Family(
+        "crowd",
+        "Dozens of prompts in one large batch, with today's count of heads",
+        {"flash": {f"prompts-{name}": keys for name, keys in FLASH.items()}},
+        {**_THIN, "?heads": 64, "?kv_heads": 8, "requires": "gpu", "parity": ["ubatches"]}
+        | sequences(32, score_from=60, ubatch_size=2048),
+    ),
+    Family(
         "grid",
         "A ubatch whose rows, times its heads, experts or groups, pass the 65,535 of a GPU's grid",
         {
@@ -234,7 +241,7 @@ FAMILIES = (
     Family(
         "singles",
         "One setting apart from the usual ones, so that no other can hide its path",
-        {"setting": _UNUSUAL},
+        {"setting": _UNUSUAL | {"threads": {"threads": 2}}},
         _ACROSS_THE_PADDING | _KINDS_OF_MODEL["dense"] | {"step": 1, "parity": ["cpu"]},
     ),
     Family(
