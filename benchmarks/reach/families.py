@@ -157,6 +157,12 @@ FAMILIES = (
         {"?hidden": 64, "parity": ["cpu", "flash-attn"]},
     ),
     Family(
+        "odd-head",
+        "A head size that fills no whole vector of a CPU, as OpenLLaMA's",
+        {"step": {f"head100-{name}": keys for name, keys in steps("ramp whole").items()}},
+        {"?head_size": 100, "?heads": 2, "?hidden": 64, "requires": "cpu", "parity": ["flash-attn"]},
+    ),
+    Family(
         "attention",
         "An option of attention",
         {
