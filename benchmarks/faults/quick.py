@@ -45,12 +45,13 @@ def _check(files: Mapping[str, str]) -> tuple[Result, float]:
             "--json",
             f"{folder}/r.json",
         ]
+        started = time.time()
         subprocess.run(
             [sys.executable, "-m", "pplreg", "check", "--quick", *flags], stdout=subprocess.DEVNULL
         )
         ended, libraries = time.time(), cache_dir("builds").glob("objects-*/bin/lib*")
         linked = max(path.stat().st_mtime for path in libraries)
-        return pplreg.load(Path(folder, "r.json")), ended - linked
+        return pplreg.load(Path(folder, "r.json")), ended - max(linked, started)  # it may link nothing
 
 
 def _size(result: Result) -> str:
