@@ -56,6 +56,12 @@ def test_the_order_that_spares_sorting_gives_the_bits_of_score(model, more):
     assert compared.divergences[0].kl.max < 1e-6
 
 
+def test_a_models_memory_leaves_out_the_scratch_file():
+    name, options = "generated://tiny?vocabulary=30000", SMALL | {"ctx_size": 128}
+    few, many = (pplreg.compare(name, name, **options | {"chunks": n}).rungs[1].host_bytes for n in (1, 30))
+    assert abs(many - few) < 50e6  # the scratch file grows by 220 MB
+
+
 def test_a_collapsed_rung_is_flagged_not_ranked():
     collapsed = pplreg.ladder("generated://tiny", ["F32", "Q1_0"], **SMALL).rungs[1]
     assert collapsed.rank is None and "collapsed" in collapsed.problem

@@ -64,8 +64,7 @@ class Side:
         rung, trace, usages = self.rung, self.trace, [usage for _, usage, _ in self.windows]
         self.findings = [Scored(trace, baseline_trace=None if rung.reference else reference)]
         rung.tensor_types, rung.file_bytes = self.model.facts.tensor_types, self.model.facts.file_bytes
-        rung.host_bytes = max(usage.host_bytes for usage in usages)
-        rung.device_bytes = usages[0].device_bytes
+        rung.host_bytes, rung.device_bytes = usages[0].host_bytes, usages[0].device_bytes
         rung.tokens_per_second = max(u.tokens / u.decode_seconds for u in usages)  # the least disturbed
         rung.ppl, kl = finite(trace.ppl), np.concatenate([each for _, _, each in self.windows])
         judge.fill(rung, reference, trace, kl)

@@ -19,9 +19,9 @@ class LogitExchange:
     """Has the reducer save each row of logits, or compare it with the saved one, while it is in the cache."""
 
     def __init__(self, path: Path, saving: bool, chunks: int, outputs: int, vocabulary: int) -> None:
-        self._saved = _mapped(path)[: chunks * outputs * (vocabulary + 1)].reshape(chunks, -1)
+        self.saved = _mapped(path)[: chunks * outputs * (vocabulary + 1)].reshape(chunks, -1)
         self._saving, self.divergence = saving, np.zeros((chunks, outputs), np.float32)
 
     def join(self, figures: Figures, chunks: range) -> None:
-        figures.saved = self._saved[chunks.start].ctypes.data
+        figures.saved = self.saved[chunks.start].ctypes.data
         figures.divergence = None if self._saving else self.divergence[chunks.start].ctypes.data

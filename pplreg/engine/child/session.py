@@ -223,8 +223,10 @@ class Session:
         settings, vocabulary = self._contexts[0].settings, self._contexts[0].model.vocabulary.size
         outputs = settings.ctx_size - settings.first_scored
         exchange = LogitExchange(path, saving, len(tokens), outputs, vocabulary)
+        before = _peak_memory()
         usage = self.score(tokens, settings.batches(len(tokens)), exchange=exchange)
-        return usage, exchange.divergence[:, :-1]
+        own = max(before, usage.host_bytes - exchange.saved.nbytes)  # the mapped file is none of the model's
+        return replace(usage, host_bytes=own), exchange.divergence[:, :-1]
 
     def watch(self, tokens: Array, watch: Watch) -> tuple[Usage, Sighting]:
         """Score one batch while the callback looks at the nodes that `watch` names."""
