@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -85,7 +85,6 @@ class _Exchange:
     def __init__(self, runner: Runner, case: Case, sides: Sequence[Side], tokens: Array) -> None:
         self._runner, self._case, self._sides, self._tokens = runner, case, sides, tokens
         self._workers: dict[Side, Worker] = {}
-        self._over = False  # the windows that still wait for the reference are then dropped
         pool = runner.begin(jobs=len(sides) if _overlaps(runner) else 1).pool
         requests = (
             RunRequest(side.role, self._job(side), Tokens.of(tokens), (), side.model.facts)
@@ -100,8 +99,6 @@ class _Exchange:
         return whole_machine_job(self._runner.engines(side.role), side.model, self._case)
 
     def _score(self, side: Side, chunks: range, logits: Path) -> None:
-        if self._over:
-            return
         job = self._job(side)
         try:
             if side not in self._workers:
@@ -122,11 +119,9 @@ class _Exchange:
         if (side.rung.problem or not self._stay_loaded) and side in self._workers:
             self._workers.pop(side).close()
         if side.rung.reference and (side.rung.problem or side.windows[-1][0].first_nonfinite()):
-            self._over = True
             raise BrokenReference
 
     def _close(self) -> None:
-        self._over = True
         for worker in (workers := list(self._workers.values())):
             worker.kill()  # a GPU's driver takes a while to let go of each
         for worker in workers:
@@ -148,17 +143,23 @@ class _Exchange:
             def scratch() -> Path:
                 return Path(stack.enter_context(closing(_scratch_file(len(windows[0]) * chunk_bytes))).name)
 
-            files, count = [scratch()], min(len(windows), 1 + self._overlap)
-            saved = [ahead.submit(self._score, reference, windows[0], files[0])]
-            files += [scratch() for _ in range(1, count)]  # while the reference loads
+            files = [scratch()]
+            begun: Future[None] | None = ahead.submit(self._score, reference, windows[0], files[0])
+            if self._overlap and len(windows) > 1:
+                files.append(scratch())  # while the reference loads
+            paths = [files[number % len(files)] for number in range(len(windows))]
             for number, window in enumerate(windows):
                 self._runner.progress.tick(f"chunks {window.start + 1}-{window.stop} of {len(chunks)}")
+                if begun:
+                    begun.result()
+                    begun = None
+                else:
+                    self._score(reference, window, paths[number])
                 # Not in the first window, where each side measures the device's memory by itself.
-                for at in range(len(saved), min(number + count, len(windows)) if number else 0):
-                    saved.append(ahead.submit(self._score, reference, windows[at], files[at % count]))
-                saved[number].result()
+                if self._overlap and 0 < number < len(windows) - 1:
+                    begun = ahead.submit(self._score, reference, windows[number + 1], paths[number + 1])
                 for side in (side for side in others if not side.rung.problem):
-                    self._score(side, window, files[number % count])
+                    self._score(side, window, paths[number])
 
 
 def _scratch_file(size: int) -> "tempfile._TemporaryFileWrapper[bytes]":
