@@ -4,6 +4,7 @@ from typing import Any
 
 from pplreg.core.case import Case
 from pplreg.inputs.known_faults import KnownFault, known_faults, meets
+from pplreg.report.sides import pairs
 
 Keys = dict[str, Any]
 
@@ -29,8 +30,7 @@ def around_faults(case: Case) -> Keys:
 
 
 def _avoided(fault: KnownFault) -> str:
-    given = " ".join(f"{name}={value}" for name, value in fault.ended_by.items())
-    return f" The cases that meet it run with `{given}`." * bool(given)
+    return f" The cases that meet it run with `{pairs(fault.ended_by)}`." if fault.ended_by else ""
 
 
 def with_table(page: str) -> str:

@@ -10,6 +10,7 @@ from pplreg.core.runs import RunFailure
 from pplreg.judge.decide import Policy
 from pplreg.report import ops, reruns
 from pplreg.report.comparisons import SAME_BITS, comparison_record, worst_chunks
+from pplreg.report.sides import pairs
 
 _NOISY_MODEL = "If this model is just that noisy, set tolerance.floor for the case."
 _NEEDS = {"cpu": "the CPU backend", "gpu": "a GPU", "multi-gpu": "several GPUs"}
@@ -262,7 +263,7 @@ def warnings(finding: Finding) -> list[str]:
         case f.Interrupted(failed, standing="skipped") if finding.twin:
             return [f"its twin with {finding.twin.twin_side} is left out: {failed.cause}"]
         case f.Variables(differing, _, shared):
-            both = ", ".join(f"{name}={value}" for name, value in shared.items())
+            both = pairs(shared)
             return [
                 *([_variables(differing)] if differing else []),
                 *([f"both engines ran with {both}, which may turn a changed kernel off"] if both else []),
@@ -287,8 +288,7 @@ def _fallback(finding: Finding) -> str | None:
         case f.NoBaseline("did-not-run", ""):
             return "some cases run now, and did not for their baselines. `pplreg refresh` records them."
         case f.Avoided(reason, variables):
-            given = " ".join(f"{name}={value}" for name, value in variables.items())
-            return f"some cases ran with {given}, to avoid a known fault of the engine: {reason}"
+            return f"some cases ran with {pairs(variables)}, to avoid a known fault of the engine: {reason}"
         case f.Fallback("shipped", folder):
             return f"using the baselines shipped with pplreg for the cases that the folder {folder} lacks"
         case f.Fallback("other-platform", own, nearest):
