@@ -66,8 +66,20 @@ def test_an_op_is_timed_alone_and_at_a_depth(cli, faulty):
     assert done.code == 0 and len(rows) == 12 and "generation at depth 100, ROPE alone" in done.out
     alone, whole = rows["generation", 100, "ROPE"], rows["generation", 100, None]
     assert alone["ratio"] < whole["ratio"] < 0.8 and alone["share"] > 0.3
-    assert {row["rounds"] for row in rows.values()} == {4}  # none was still open
     assert "does not run SSM_SCAN" in cli("speed", *words, "--op", "ssm_scan").err
+
+
+def test_only_a_row_that_is_still_open_gets_more_rounds(cli, monkeypatch):
+    """Real intervals depend on the machine's load, so the prompt's is made wide and the others narrow."""
+    intervals = {}
+
+    def interval(rounds, among):
+        return intervals.setdefault(id(rounds), (1, 0.99, 1.01) if intervals else (1, 0.5, 2))
+
+    monkeypatch.setattr("pplreg.commands.speed.ratio", interval)
+    done = cli("speed", *MODEL, "--against", "bundled", "--max-slowdown", 5)
+    still_open, *settled = (row["rounds"] for row in done.json["speeds"])
+    assert done.code == 125 and still_open >= 6 and settled == [4, 4]
 
 
 @pytest.mark.parametrize(
