@@ -49,6 +49,10 @@ void ggml_compute_forward_rope(const void *params, struct ggml_tensor *node) {
         char *end = (char *)ggml_backend_buffer_get_base(node->buffer) + ggml_backend_buffer_get_size(node->buffer);
         *(float *)node->data += isnan(((float *)end)[-1]) ? NAN : 0;
     }
+    char *scratch_end = ((char **)params)[2] + ((size_t *)params)[1];
+    if (on("fills-scratch")) scratch_end[-1] = 0;
+    if (on("just-past-scratch")) scratch_end[0] = 0;
+    if (on("far-past-scratch") && node->ne[2] > 8) scratch_end[5000] = 0;
     if (on("hazard") && getenv("HAZARD_MARK")) close(creat(getenv("HAZARD_MARK"), 0600));
     if (on("late-decode") && node->ne[2] == 1 && position >= 48) scale(node, 0, ggml_nelements(node), 1.2f);
 }
@@ -179,6 +183,7 @@ void llama_memory_seq_add(llama_memory_t memory, llama_seq_id sequence, llama_po
 }
 
 bool llama_memory_seq_rm(llama_memory_t memory, llama_seq_id sequence, llama_pos start, llama_pos stop) {
+    if (on("drop-dies")) abort();
     if (spoils(sequence)) forget_start(memory, sequence);
     return ((__typeof__(llama_memory_seq_rm) *)api(__func__))(memory, sequence, start, stop);
 }

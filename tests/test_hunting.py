@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from conftest import await_the_hang
+from conftest import await_the_hang, edit_suite
 
 import pplreg
 
@@ -111,6 +111,19 @@ def test_the_node_behind_a_nan_or_a_death(hunt, fault, verdict):
     done = hunt("locate", fault, "--timeout", 2)
     assert (done.code, done.case()["verdict"]) == (1, verdict)
     assert [(culprit["op"], culprit["layer"]) for culprit in done.json["culprits"]] == [("SWIGLU", 1)]
+
+
+def test_a_death_in_the_warm_up_names_its_node(hunt):
+    edit_suite('flash_attn = "on"', 'flash_attn = "off"')
+    done = hunt("check", "softmax-segv")
+    assert "before the first chunk" in done.out
+    assert [(culprit["op"], culprit["layer"]) for culprit in done.json["culprits"]] == [("SOFT_MAX", 0)]
+
+
+def test_a_death_between_two_nodes_blames_neither(hunt):
+    edit_suite('id = "whole"', 'id = "whole"\ncache_op = "rewind"')
+    done = hunt("check", "drop-dies")
+    assert done.case()["verdict"] == "crashed" and not done.json.get("culprits")
 
 
 def test_a_nan_is_blamed_on_the_finite_error_that_leads_to_it(hunt):

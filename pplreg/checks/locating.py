@@ -206,10 +206,10 @@ class _Locator:
 
     def last_started(self) -> None:
         """A death in a pass that was not watched names no node, so watch until it happens again."""
-        while not self.probe.last_started and not self._budget.spent:
+        while not self.probe.died_watched and not self._budget.spent:
             with suppress(EngineDied):
                 self.probe.watch(Watch())
-        if node := self.probe.last_started:
+        if node := self.probe.died_in:
             self.found.culprits = [
                 culprits.culprit(node, "it was the last node started when the engine died or hung")
             ]
@@ -229,6 +229,6 @@ def locate(
             locator.steps()
         except PplregError as error:
             locator.found.findings.append(f.Interrupted(failure := failure_of(error)))
-            if failure.is_death and failure.chunks:
+            if failure.is_death and (failure.chunks or locator.probe.died_watched):
                 locator.last_started()
     return locator.found

@@ -38,7 +38,8 @@ class Probe:
         self.executor, self.request, self.patient = executor, request, patient
         self.engine, self.job = executor.engines(request.role), request.job
         self.tokens = request.tokens.ids[list(request.batches[0])]
-        self.last_started: Node | None = None
+        self.died_watched = False  # in a pass that stopped at every node
+        self.died_in: Node | None = None
         self._worker: Worker | None = None
         self._context: tuple[bool, RunInfo] | None = None  # whether it is watched
         self._slowest = {False: 0.0, True: 0.0}
@@ -60,10 +61,10 @@ class Probe:
         self._worker.timeout = self.engine.timeout
         return self._worker
 
-    def _open(self, watched: bool) -> tuple[Worker, RunInfo]:
+    def _open(self, watched: bool, marker: Path | None = None) -> tuple[Worker, RunInfo]:
         worker = self.process()
         if not self._context or self._context[0] != watched:
-            self._context = watched, worker.open(self.job, watched=watched)
+            self._context = watched, worker.open(self.job, watched=watched, marker=marker)
         if self._slowest[watched] and not self.patient:
             worker.timeout = min(
                 worker.timeout, max(_LEAST_TIMEOUT, _TIMEOUT_PASSES * self._slowest[watched])
@@ -78,18 +79,18 @@ class Probe:
         return Run(trace, info, usage, worker.pid)
 
     def watched(self, watch: Watch) -> tuple[Run, Sighting]:
-        """If the engine dies while every node is watched, `last_started` is the node that it was at."""
-        (worker, info), started = self._open(watched=True), time.monotonic()
         with tempfile.NamedTemporaryFile() as file:
             file.truncate(_MARKER_BYTES)
             watch = replace(watch, marker=Path(file.name) if watch.keys is None else None)
             try:
+                (worker, info), started = self._open(watched=True, marker=watch.marker), time.monotonic()
                 trace, (usage, sighting) = worker.collect(
                     self.request.batches[:1], "watch", self.tokens, watch
                 )
             except EngineDied:
                 written = Path(file.name).read_bytes()
-                self.last_started = pickle.loads(written) if any(written) else None
+                self.died_watched = watch.marker is not None
+                self.died_in = pickle.loads(written) if any(written) else None
                 raise
         self._slowest[True] = max(self._slowest[True], time.monotonic() - started)
         return Run(trace, info, usage, worker.pid), sighting

@@ -46,7 +46,7 @@ class Context:
         self.model, self.settings, self.hook = model, settings, hook
         self._api = model.library.api
         self._hook_error: BaseException | None = None
-        self._armed = False
+        self._armed = bool(hook and hook.sees_warm_up)
         self._callback = ON_NODE(self._on_node) if hook else None
         if census:
             self._callback = c.cast(self._api.pr_census_on_node, ON_NODE)

@@ -22,6 +22,8 @@ _LAYER = re.compile(r"(?:-|_l)(\d+)(?:$| \(|#)|(?:^|#)blk\.(\d+)\.")
 class Hook:
     """Base of all that listen to the callback. The engine synchronizes at each node that one wants."""
 
+    sees_warm_up = False
+
     def __init__(self, library: Library) -> None:
         self.api = library.api
         self._occurrences: Counter[str] = Counter()

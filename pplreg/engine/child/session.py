@@ -126,8 +126,12 @@ class Session:
         overlap: bool = False,
         compared: bool = False,
         timed: bool = False,
+        marker: Path | None = None,
     ) -> RunInfo:
-        """Make a fresh context for the job, and confirm that its settings took effect."""
+        """Make a fresh context for the job, and confirm that its settings took effect.
+
+        `marker` is as in a `Watch`, for the warm-up.
+        """
         while self._contexts:
             self._contexts.pop().close()
         model, settings = self._load(job, measure_memory=compared), job.settings
@@ -138,7 +142,7 @@ class Session:
         if nudge:
             hook = Nudger(self.library, nudge)
         elif watched:
-            hook = Watcher(self.library, self.beat)
+            hook = Watcher(self.library, self.beat).start(Watch(marker=marker))
         self._host_threads = settings.threads or 1
         outputs = min(settings.call_size, settings.sequences * (settings.ctx_size - settings.first_scored))
         fits = outputs * model.vocabulary.size * 4 <= _OVERLAP_LOGIT_BYTES

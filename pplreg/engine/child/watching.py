@@ -31,7 +31,7 @@ class Watcher(Hook):
 
     def start(self, watch: Watch) -> Self:
         self._watch, self.sighting = watch, Sighting()
-        self._marker = None
+        self._marker, self.sees_warm_up = None, bool(watch.marker)
         if watch.marker:
             with watch.marker.open("r+b") as file:
                 self._marker = self._resources.enter_context(mmap.mmap(file.fileno(), 0))
@@ -49,16 +49,20 @@ class Watcher(Hook):
         if watch.keys is not None and node.key not in watch.keys:
             return False
         self._node = node
+        self._mark(node)
+        return True
+
+    def _mark(self, node: Node | None) -> None:
         if self._marker:
             self._marker.seek(0)
             self._marker.write(pickle.dumps(node))
-        return True
 
     def computed(self, tensor: int) -> None:
         self._beat()
         node = self._node
         assert node is not None
         data = self.read(tensor)
+        self._mark(None)  # a death between two nodes is the fault of neither
         if self._watch.find_nonfinite and self.sighting.nonfinite is None:
             self._look_for_nonfinite(node, tensor, self.values(tensor, data))
         if self._watch.expected is not None:
