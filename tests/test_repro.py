@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import signal
 import subprocess
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from pplreg.engine.build import discovery
 from pplreg.reproducer import op
 
 SMALL = ["-f", "sample", "-c", 64, "-b", 64, "-t", 1, "--chunks", 2, "-fa", "on"]
+SMALLEST = "generated://llama?width=64&layers=1&hidden=32&vocabulary=260"
 
 
 @pytest.fixture
@@ -30,11 +32,11 @@ def repro(cli, faulty, monkeypatch, no_search):
 
 def exit_codes(name, faulty, fault):
     """Of the page's own commands, on the faulty build and on the sound one."""
-    script = re.search(rf"```sh\n(cc {name}\.c .*\n.*)\n```", Path("out/README.md").read_text())[1]
+    script = re.search(rf"```sh\n((cc .*\n)?cc {name}\.c .*\n.*)\n```", Path("out/README.md").read_text())[1]
     places = {"SRC": str(faulty), "FAULT": fault}
     return [
         subprocess.run(
-            script.replace("cc ", f"cc {LINKING} ", 1).replace("\n", " && "),
+            script.replace(f"cc {name}", f"cc {LINKING} {name}").replace("\n", " && "),
             shell=True,
             cwd="out",
             env=os.environ | places | {"LIB": str(folder)},
@@ -74,10 +76,16 @@ def test_a_fault_of_the_cache_becomes_the_calls_that_show_it(repro, faulty):
     ]
 
 
+def test_a_write_past_the_scratch_space_comes_with_its_guard(repro, faulty, monkeypatch):
+    monkeypatch.setattr("pplreg.reproducer.perplexity.exhibit", lambda _: None)  # this engine lacks the tool
+    _, done = repro("far-past-scratch", "score", SMALLEST, *SMALL)
+    on_faulty, on_sound = exit_codes("calls", faulty, "far-past-scratch")
+    assert done.code == 0 and on_faulty in (-signal.SIGABRT, 128 + signal.SIGABRT) and on_sound == 0
+
+
 @pytest.mark.slow
 def test_a_crash_of_another_command_is_shown_and_the_folder_is_replaced(cli, repro):
-    model = "generated://llama?width=64&layers=1&hidden=32&vocabulary=260"
-    _, done = repro("softmax-abort", "score", model, *SMALL, "-fa", "off")
+    _, done = repro("softmax-abort", "score", SMALLEST, *SMALL, "-fa", "off")
     assert done.code == 0 and "faulty build: crashes" in done.out and "sound build: PPL" in done.out
     mended = cli("repro", "r.json", "-o", "out")
     assert mended.code == 125 and "did not fail again" in mended.err and Path("out/model.gguf").exists()

@@ -69,6 +69,15 @@ def test_a_masked_cell_must_not_move_a_single_bit(cli, suite, faulty, no_search)
     assert not done.case()["comparison"]["measures"]  # on clean memory it has the baseline's bits
 
 
+@pytest.mark.parametrize(("fault", "past"), [("just-past-scratch", 1), ("far-past-scratch", 5001)])
+def test_a_write_past_the_scratch_space_fails_though_it_moves_no_bit(cli, suite, faulty, fault, past):
+    options = [*suite, "-k", "whole", "--engine", faulty]
+    done = cli("check", *options, fault=fault)
+    assert (done.verdicts, done.json["culprits"][0]["op"]) == ({"whole": "crashed"}, "ROPE")
+    assert f"an op wrote {past} bytes past the CPU's scratch space" in done.out
+    assert cli("check", *options, fault="fills-scratch").verdicts == {"whole": "identical"}
+
+
 def test_an_optional_path_of_the_backend_gets_a_twin(cli, suite, faulty, no_search):
     edit_suite('parity = ["whole-chunk"]', 'parity = ["switches"]')
     done = cli("check", *suite, "-k", "whole", "--engine", faulty, fault="forced-path")

@@ -39,7 +39,8 @@ _OPTIONAL_API = (
     "use_extra_bufts",
 )
 _TRACERS = Path(__file__).with_name("tracers.c")
-_HEADERS = ("llama.h", "ggml.h", "ggml-backend.h")
+SCRATCH_GUARD = Path(__file__).with_name("scratch_guard.c")
+_HEADERS = ("llama.h", "ggml.h", "ggml-backend.h", "ggml-cpu.h")
 
 
 def compiler() -> list[str]:
@@ -119,9 +120,20 @@ def _pipeline_keeper(build: Build) -> Path | None:
     return _compile("pipelines", ["-O2", f"-DFOLDER={folder}", "-ldl"])
 
 
-def prepare(build: Build) -> Launch:
+def _headers(build: Build) -> str:
     paths = [folder / name for folder in build.includes for name in _HEADERS if (folder / name).exists()]
-    headers = "".join(path.read_text(encoding="utf-8", errors="replace") for path in paths)
+    return "".join(path.read_text(encoding="utf-8", errors="replace") for path in paths)
+
+
+def compile_scratch_guard(build: Build) -> Path | None:
+    """On macOS, nothing can stand between two functions of one library."""
+    if sys.platform != "linux":
+        return None
+    return _compile(SCRATCH_GUARD.stem, ["-O2", "-ldl"], build.includes, _headers(build))
+
+
+def prepare(build: Build) -> Launch:
+    headers = _headers(build)
     code = re.sub(r"//.*|/\*[\s\S]*?\*/", "", headers)
     features = [word for word in _OPTIONAL_API if re.search(rf"\b{word}\b", code)]
     file_types = dict.fromkeys(re.findall(r"\bLLAMA_FTYPE_MOSTLY_(\w+)", code))
@@ -133,5 +145,5 @@ def prepare(build: Build) -> Launch:
         *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []),
     ]
     bridge = _compile("bridge", flags, build.includes, headers)
-    helpers = (bridge, compile_reducer(), _pipeline_keeper(build))
+    helpers = (bridge, compile_reducer(), _pipeline_keeper(build), compile_scratch_guard(build))
     return Launch(build.libraries, build.backend_folder, *helpers, frozenset(features))

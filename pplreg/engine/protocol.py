@@ -22,6 +22,7 @@ class Launch:
     bridge: Path
     reducer: Path
     pipeline_keeper: Path | None  # for Vulkan
+    scratch_guard: Path | None
     features: frozenset[str]  # the optional parts of the API that the headers have
     tracers: tuple[Path, ...] | None = None  # of a traced engine; Metal needs none, as its log tells
     wrapper: tuple[str, ...] = ()  # a command that the process runs under

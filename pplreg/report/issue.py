@@ -15,6 +15,7 @@ _CAUSES = {
     "hazard": "a sanitizer reports a kernel",
     "variance": "a rerun gives other bits",
 }
+_PLACES = "`SRC` is the checkout of llama.cpp, and `LIB` the folder of its libraries."
 
 
 def cause_of(failure: Outcome) -> str:
@@ -45,6 +46,7 @@ def render(run: Result, case: Case, failure: Outcome, record: CaseResult, exhibi
         table(["what", "is"], [[name, code(str(value))] for name, value in facts.items() if value]),
         block([*seen, *record.log[-4:]]),
         *(part for each in exhibits for part in _exhibit(each)),
+        _PLACES * any("$SRC" in command for each in exhibits for command in each.commands),
         "None of llama.cpp's own tools was seen to show it." * (not exhibits),
         "### With pplreg",
         block(

@@ -14,6 +14,7 @@ from pplreg.core.errors import UsageError
 from pplreg.core.exhibit import Exhibit
 from pplreg.core.outcomes import Outcome
 from pplreg.core.result import CaseResult, Result
+from pplreg.engine.native import SCRATCH_GUARD
 from pplreg.inputs.suite import as_suite_file
 from pplreg.report import issue
 from pplreg.reproducer import calls, op, perplexity
@@ -23,7 +24,7 @@ from pplreg.store.files import cache_dir, make_whole, write_together
 
 PAGE, SUITE = "README.md", "case.toml"
 _MARK = "# Written by pplreg, which replaces this folder's files when it writes here again.\n"
-_OWN = (PAGE, MODEL, ADAPTER, TEXT, op.LINE, "op.c", "op-*.bin", "calls.c")
+_OWN = (PAGE, MODEL, ADAPTER, TEXT, op.LINE, "op.c", "op-*.bin", "calls.c", SCRATCH_GUARD.name)
 
 Opening = Callable[[Case], AbstractContextManager[tuple[Trial, Preparer]]]
 
@@ -46,6 +47,8 @@ def _exhibits(scene: Scene) -> tuple[list[Exhibit], bool]:
     (scene.folder / MODEL).symlink_to(model.path)
     if model.adapter:
         (scene.folder / ADAPTER).symlink_to(model.adapter.path)
+    if scene.is_guarded:
+        (scene.folder / SCRATCH_GUARD.name).symlink_to(SCRATCH_GUARD)
     by_the_tool, settings = perplexity.exhibit(scene), scene.trial.prepared.case.settings
     whole = by_the_tool or calls.exhibit(scene)
     is_final = by_the_tool or (whole and (settings.step or settings != settings.plain()))

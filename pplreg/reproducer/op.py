@@ -1,6 +1,5 @@
 """The wrong op alone: as a program on ggml's API with its real inputs, and as a case of test-backend-ops."""
 
-import shlex
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -14,7 +13,7 @@ from pplreg.core.errors import PplregError
 from pplreg.core.exhibit import Exhibit
 from pplreg.core.runs import Job, Role
 from pplreg.reproducer import programs
-from pplreg.reproducer.scene import BUILDS, Scene, variables
+from pplreg.reproducer.scene import BUILDS, Scene
 
 LINE = "op.txt"
 
@@ -78,7 +77,7 @@ def _test_case(scene: Scene, job: Job, line: str) -> Exhibit | None:
     ]
     return Exhibit(
         "As a case of test-backend-ops, with random inputs",
-        [shlex.join([*variables(job), "test-backend-ops", *words])],
+        [*scene.preparation, scene.command(job, "test-backend-ops", *words)],
         rows,
     )
 

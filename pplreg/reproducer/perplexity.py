@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +13,7 @@ from pplreg.core.findings import Calibrated
 from pplreg.core.runs import Job, Role, Run, RunRequest, Tokens
 from pplreg.core.settings import Settings
 from pplreg.inputs.corpus import Corpus
-from pplreg.reproducer.scene import ADAPTER, BUILDS, MODEL, TEXT, Scene, variables
+from pplreg.reproducer.scene import ADAPTER, BUILDS, MODEL, TEXT, Scene, is_overrun
 
 _VALUES = {
     "gpu_layers": "-ngl",
@@ -113,7 +112,8 @@ class _Search:
         run = self._scene.trial.executor.apart(fresh=True).run(request)
         if isinstance(run, Run):
             return "nan" if run.trace.first_nonfinite() else run.trace.ppl
-        if run.kind == "error":
+        by_the_guard = is_overrun(run.assertion.text if run.assertion else None)
+        if run.kind == "error" or (by_the_guard and not self._scene.is_guarded):  # the tool would have none
             raise PplregError(run.cause)
         return {"crashed": "crashes", "hung": "hangs", "unsupported": "is refused"}[run.kind]
 
@@ -159,7 +159,8 @@ class _Search:
                         yield gap, self._told(group, figures)
 
     def _told(self, group: list[RunRequest], figures: list[Figure]) -> Exhibit:
-        lines = [shlex.join([*variables(each.job), "llama-perplexity", *_words(each.job)]) for each in group]
+        scene = self._scene
+        lines = [scene.command(each.job, "llama-perplexity", *_words(each.job)) for each in group]
         commands = list(dict.fromkeys(lines))
         rows = [
             (
@@ -169,12 +170,12 @@ class _Search:
             for each, line, figure in zip(group, lines, figures, strict=True)
         ]
         lacking = dict.fromkeys(
-            BUILDS[x.role] for x in group if not self._scene.engine(x.role).build.tool("llama-perplexity")
+            BUILDS[x.role] for x in group if not scene.engine(x.role).build.tool("llama-perplexity")
         )
         remark = (
             f"Built without that tool, and so run through libllama in the same way: {', '.join(lacking)}."
         )
-        return Exhibit("With llama-perplexity", commands, rows, remark * bool(lacking))
+        return Exhibit("With llama-perplexity", [*scene.preparation, *commands], rows, remark * bool(lacking))
 
 
 def exhibit(scene: Scene) -> Exhibit | None:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 import subprocess
 import tempfile
 from pathlib import Path
@@ -14,7 +13,7 @@ from pplreg.core.exhibit import Exhibit
 from pplreg.core.runs import Job, Role
 from pplreg.engine.build.discovery import library_name
 from pplreg.engine.native import compiler
-from pplreg.reproducer.scene import BUILDS, Ran, Scene, variables
+from pplreg.reproducer.scene import BUILDS, Ran, Scene
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -79,10 +78,9 @@ def exhibit(scene: Scene, job: Job, title: str, name: str, bound: float, **facts
         source.unlink()
         return None
     commands = [
+        *scene.preparation,
         f"cc {name}.c {_FLAGS} -o {name}",
-        f"BACKENDS=$LIB {shlex.join([*variables(job), f'./{name}'])}",
+        f"BACKENDS=$LIB {scene.command(job, f'./{name}')}",
     ]
     rows = [(f"{BUILDS[role]} build", _told(ran)) for role, ran in zip(scene.roles, runs, strict=True)]
-    return Exhibit(
-        title, commands, rows, "`SRC` is the checkout of llama.cpp, and `LIB` the folder of its libraries."
-    )
+    return Exhibit(title, commands, rows)

@@ -1,6 +1,7 @@
 """What every way to show a failure starts from, and what it gives."""
 
 import os
+import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,10 +14,17 @@ from pplreg.core.outcomes import Outcome
 from pplreg.core.result import CaseResult
 from pplreg.core.runs import Job, Role, Run, RunRequest
 from pplreg.engine.engine import Engine
+from pplreg.engine.native import SCRATCH_GUARD, compile_scratch_guard
 from pplreg.runner.preparation import Preparer
 
 MODEL, ADAPTER, TEXT = "model.gguf", "adapter.gguf", "text.txt"
 BUILDS = {Role.TESTED: "faulty", Role.AGAINST: "sound"}
+_GUARD = f"{SCRATCH_GUARD.stem}.so"
+_COMPILE_GUARD = f"cc -shared -fPIC -I$SRC/ggml/include -I$SRC/include {SCRATCH_GUARD.name} -ldl -o {_GUARD}"
+
+
+def is_overrun(assertion: str | None) -> bool:
+    return bool(assertion and assertion.startswith(f"{SCRATCH_GUARD.name}:"))
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,21 @@ class Scene:
     def roles(self) -> list[Role]:
         return [Role.TESTED, *([Role.AGAINST] if self.trial.against else [])]
 
+    @property
+    def is_guarded(self) -> bool:
+        """Only the guard shows this failure, so every program runs behind it."""
+        return is_overrun(self.failure.signature.assertion if self.failure.signature else None)
+
+    @property
+    def preparation(self) -> list[str]:
+        """The commands that come before any other."""
+        return [_COMPILE_GUARD] * self.is_guarded
+
+    def command(self, job: Job, *words: str) -> str:
+        """As the page shows it."""
+        env = [*job.env, *[("LD_PRELOAD", f"./{_GUARD}")] * self.is_guarded]
+        return shlex.join([*["env"] * bool(env), *(f"{name}={value}" for name, value in env), *words])
+
     def engine(self, role: Role) -> Engine:
         return self.trial.executor.engines(role)
 
@@ -60,6 +83,8 @@ class Scene:
         own = str(self.engine(role).build.libraries[-1].parent)
         for name in ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"):
             env[name] = os.pathsep.join(filter(None, (own, env.get(name))))
+        if self.is_guarded:
+            env["LD_PRELOAD"] = str(compile_scratch_guard(self.engine(role).build))
         try:
             done = subprocess.run(
                 command,
@@ -72,8 +97,3 @@ class Scene:
         except subprocess.TimeoutExpired:
             return Ran(None, "")
         return Ran(done.returncode, done.stdout.decode(errors="replace"))
-
-
-def variables(job: Job) -> list[str]:
-    """As they stand before a command."""
-    return ["env", *(f"{name}={value}" for name, value in job.env)] if job.env else []

@@ -177,8 +177,8 @@ def _ggml_version() -> str | None:
 class Library:
     def __init__(self, launch: Launch) -> None:
         self._tracers = [c.CDLL(str(path), c.RTLD_GLOBAL) for path in launch.tracers or ()]
-        if launch.pipeline_keeper:
-            c.CDLL(str(launch.pipeline_keeper), c.RTLD_GLOBAL)
+        for helper in filter(None, (launch.pipeline_keeper, launch.scratch_guard)):
+            c.CDLL(str(helper), c.RTLD_GLOBAL)
         # Loading by full path, dependencies first, leaves the loader nothing to search for elsewhere.
         for path in launch.libraries:
             try:
