@@ -69,13 +69,24 @@ def test_a_masked_cell_must_not_move_a_single_bit(cli, suite, faulty, no_search)
     assert not done.case()["comparison"]["measures"]  # on clean memory it has the baseline's bits
 
 
-@pytest.mark.parametrize(("fault", "past"), [("just-past-scratch", 1), ("far-past-scratch", 5001)])
-def test_a_write_past_the_scratch_space_fails_though_it_moves_no_bit(cli, suite, faulty, fault, past):
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("just-past-scratch", "ROPE wrote up to 1 bytes past its scratch space"),
+        ("past-own-scratch", "ROPE wrote up to"),
+        ("far-past-scratch", "an op wrote up to 5001 bytes"),
+    ],
+)
+def test_a_write_past_the_scratch_space_fails_though_it_moves_no_bit(cli, suite, faulty, fault, words):
     options = [*suite, "-k", "whole", "--engine", faulty]
     done = cli("check", *options, fault=fault)
     assert (done.verdicts, done.json["culprits"][0]["op"]) == ({"whole": "crashed"}, "ROPE")
-    assert f"an op wrote {past} bytes past the CPU's scratch space" in done.out
-    assert cli("check", *options, fault="fills-scratch").verdicts == {"whole": "identical"}
+    assert words in done.out
+
+
+def test_an_op_may_use_the_last_byte_of_its_scratch_space(cli, suite, faulty):
+    done = cli("check", *suite, "--engine", faulty, fault="fills-scratch")
+    assert set(done.verdicts.values()) == {"identical"}
 
 
 def test_an_optional_path_of_the_backend_gets_a_twin(cli, suite, faulty, no_search):

@@ -1,4 +1,4 @@
-// Aborts when an op of ggml's CPU backend writes beyond the scratch space that was planned for its graph.
+// Aborts when an op of ggml's CPU backend writes past the scratch space that was planned for it.
 // Unguarded, that damages the heap, and the process dies later or never. It is loaded before the engine.
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -9,40 +9,61 @@
 
 #define MARGIN (1 << 16)  // wide, as an op may write only here and there
 #define UNTOUCHED 0xfd
+#define REAL(function) ((__typeof__(function) *)dlsym(backend, #function))
 
-static _Thread_local __typeof__(ggml_graph_plan) *real_plan;
-static _Thread_local __typeof__(ggml_graph_compute) *real_compute;
+// A graph gets the space of its neediest op, which hides the faults of the others. But nodes that run alone
+// are not fused, so pplreg turns this off wherever it uses the numbers.
+bool each_node_alone = true;
+
+static _Thread_local void *backend;
 static _Thread_local size_t widened;  // the size in the last plan
 
 // The backend calls its own library, which may have been loaded at run time under any name.
-static void find_real_functions(void *caller) {
+static void find_backend(void *caller) {
     Dl_info found;
-    void *library = dladdr(caller, &found) ? dlopen(found.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : RTLD_NEXT;
-    real_plan = dlsym(library, "ggml_graph_plan");
-    real_compute = dlsym(library, "ggml_graph_compute");
+    if (!backend && dladdr(caller, &found)) backend = dlopen(found.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+    if (!backend) backend = RTLD_NEXT;
 }
 
 // The backend allocates the margin, so its own handling of that memory is still tested.
 struct ggml_cplan ggml_graph_plan(const struct ggml_cgraph *graph, int threads, struct ggml_threadpool *pool) {
-    if (!real_plan) find_real_functions(__builtin_return_address(0));
-    struct ggml_cplan plan = real_plan(graph, threads, pool);
+    find_backend(__builtin_return_address(0));
+    struct ggml_cplan plan = REAL(ggml_graph_plan)(graph, threads, pool);
     widened = plan.work_size += MARGIN;
     return plan;
 }
 
-enum ggml_status ggml_graph_compute(struct ggml_cgraph *graph, struct ggml_cplan *plan) {
-    if (!real_compute) find_real_functions(__builtin_return_address(0));
-    if (!widened || plan->work_size != widened) return real_compute(graph, plan);
-    plan->work_size -= MARGIN;  // some ops choose their steps by it
-    uint8_t *margin = memset(plan->work_data + plan->work_size, UNTOUCHED, MARGIN);
-    enum ggml_status status = real_compute(graph, plan);
-    if (margin[0] != UNTOUCHED || memcmp(margin, margin + 1, MARGIN - 1)) {
-        size_t end = MARGIN;
-        while (margin[end - 1] == UNTOUCHED) end--;
-        fprintf(stderr, "scratch_guard.c:%d: an op wrote %zu bytes past the CPU's scratch space, for which "
-                        "ggml_graph_plan gave %zu\n", __LINE__, end, plan->work_size);
-        abort();
+static enum ggml_status compute_guarded(struct ggml_cgraph *graph, struct ggml_cplan plan) {
+    uint8_t *margin = memset(plan.work_data + plan.work_size, UNTOUCHED, MARGIN);
+    enum ggml_status status = REAL(ggml_graph_compute)(graph, &plan);
+    if (margin[0] == UNTOUCHED && !memcmp(margin, margin + 1, MARGIN - 1)) return status;
+    size_t end = MARGIN;
+    while (margin[end - 1] == UNTOUCHED) end--;
+    bool is_alone = REAL(ggml_graph_n_nodes)(graph) == 1;
+    fprintf(stderr, "scratch_guard.c:%d: %s wrote up to %zu bytes past its scratch space, for which ggml_graph_plan gave %zu\n",
+            __LINE__, is_alone ? REAL(ggml_op_desc)(REAL(ggml_graph_node)(graph, 0)) : "an op", end, plan.work_size);
+    abort();
+}
+
+static enum ggml_status compute_each_alone(struct ggml_cgraph *graph, struct ggml_cplan whole) {
+    struct ggml_context *room = REAL(ggml_init)((struct ggml_init_params){.mem_size = 1 << 12, .no_alloc = true});
+    struct ggml_cgraph *alone = REAL(ggml_new_graph_custom)(room, 1, false);
+    enum ggml_status status = GGML_STATUS_SUCCESS;
+    for (int at = 0, count = REAL(ggml_graph_n_nodes)(graph); at < count && status == GGML_STATUS_SUCCESS; at++) {
+        REAL(ggml_graph_clear)(alone);
+        REAL(ggml_graph_add_node)(alone, REAL(ggml_graph_node)(graph, at));
+        struct ggml_cplan own = REAL(ggml_graph_plan)(alone, whole.n_threads, whole.threadpool), plan = whole;
+        if (own.work_size <= whole.work_size) plan.work_size = own.work_size, plan.n_threads = own.n_threads;
+        status = compute_guarded(alone, plan);
     }
-    plan->work_size += MARGIN;
+    REAL(ggml_free)(room);
     return status;
+}
+
+enum ggml_status ggml_graph_compute(struct ggml_cgraph *graph, struct ggml_cplan *given) {
+    find_backend(__builtin_return_address(0));
+    if (!widened || given->work_size != widened) return REAL(ggml_graph_compute)(graph, given);
+    struct ggml_cplan plan = *given;
+    plan.work_size -= MARGIN;  // some ops choose their steps by it
+    return each_node_alone ? compute_each_alone(graph, plan) : compute_guarded(graph, plan);
 }

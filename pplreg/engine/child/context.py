@@ -126,9 +126,14 @@ class Context:
         vocabulary = self.model.vocabulary
         special = [token for token in (vocabulary.bos, vocabulary.eos) if 0 <= token < vocabulary.size]
         tokens = (special or [0])[: self.settings.call_size]
-        self.decode(
-            np.array([(token, at, 0, at == len(tokens) - 1) for at, token in enumerate(tokens)], np.int32)
+        entries = np.array(
+            [(token, at, 0, at == len(tokens) - 1) for at, token in enumerate(tokens)], np.int32
         )
+        self.model.library.guard_each_node(True)
+        try:
+            self.decode(entries)
+        finally:
+            self.model.library.guard_each_node(False)
 
     def _on_node(self, tensor: int, asking: bool, _: int) -> bool:
         if self.hook is None or not self._armed or self._hook_error:

@@ -177,8 +177,10 @@ def _ggml_version() -> str | None:
 class Library:
     def __init__(self, launch: Launch) -> None:
         self._tracers = [c.CDLL(str(path), c.RTLD_GLOBAL) for path in launch.tracers or ()]
-        for helper in filter(None, (launch.pipeline_keeper, launch.scratch_guard)):
-            c.CDLL(str(helper), c.RTLD_GLOBAL)
+        if launch.pipeline_keeper:
+            c.CDLL(str(launch.pipeline_keeper), c.RTLD_GLOBAL)
+        self._scratch_guard = launch.scratch_guard and c.CDLL(str(launch.scratch_guard), c.RTLD_GLOBAL)
+        self.guard_each_node(False)
         # Loading by full path, dependencies first, leaves the loader nothing to search for elsewhere.
         for path in launch.libraries:
             try:
@@ -207,6 +209,11 @@ class Library:
         loaded = (library_name(Path(path)) for path in _collect(self.api.pr_each_library))
         own = tuple(name for name in loaded if name.startswith(("llama", "ggml")))
         self.inventory = Inventory(devices, cpu.features, own, _ggml_version())
+
+    def guard_each_node(self, alone: bool) -> None:
+        """Whether the CPU's nodes run one by one, each within its own share of scratch space."""
+        if self._scratch_guard:
+            c.c_bool.in_dll(self._scratch_guard, "each_node_alone").value = alone
 
     def signs(self) -> set[str]:
         """Of the traced code that ran since the last call."""
