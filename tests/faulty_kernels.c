@@ -53,6 +53,7 @@ void ggml_compute_forward_rope(const void *params, struct ggml_tensor *node) {
     if (on("fills-scratch")) scratch_end[-1] = 0;
     if (on("just-past-scratch")) scratch_end[0] = 0;
     if (on("past-own-scratch")) ((char **)params)[2][1000] = 0;  // the matmuls plan far more
+    if (on("asserts-scratch") && ((size_t *)params)[1] < 1000) abort();
     if (on("far-past-scratch") && node->ne[2] > 8) scratch_end[5000] = 0;
     if (on("hazard") && getenv("HAZARD_MARK")) close(creat(getenv("HAZARD_MARK"), 0600));
     if (on("late-decode") && node->ne[2] == 1 && position >= 48) scale(node, 0, ggml_nelements(node), 1.2f);

@@ -104,6 +104,13 @@ def test_a_line_in_a_branch_that_no_case_takes_has_not_run(check):
     assert check("--require-coverage").code == 125
 
 
+def test_what_only_the_warm_up_runs_is_not_tested(check):
+    edit(ROPE_LINE, f"{ROPE_LINE}    if (node->ne[2] == 2) {{\n        scale(node, 0, 0, 2);\n    }}\n")
+    commit_all()
+    edit("scale(node, 0, 0, 2);", "scale(node, 0, 9, 2);")
+    assert states(done := check()) == {"ggml_compute_forward_rope": "not-run"} and done.code == 125
+
+
 def test_a_line_below_an_untouched_branch_does_not_answer_for_it(check):
     edit(RARE_BRANCH, f"{RARE_BRANCH}    float factor;\n    factor = UNIT;\n    scale(node, 0, 0, factor);\n")
     assert check("--require-coverage").code == 0

@@ -76,10 +76,12 @@ def test_a_fault_of_the_cache_becomes_the_calls_that_show_it(repro, faulty):
     ]
 
 
-def test_a_write_past_the_scratch_space_comes_with_its_guard(repro, faulty, monkeypatch):
+@pytest.mark.parametrize("fault", ["far-past-scratch", "asserts-scratch"])
+@pytest.mark.slow_variants
+def test_a_want_of_scratch_space_comes_with_its_guard(repro, faulty, monkeypatch, fault):
     monkeypatch.setattr("pplreg.reproducer.perplexity.exhibit", lambda _: None)  # this engine lacks the tool
-    _, done = repro("far-past-scratch", "score", SMALLEST, *SMALL)
-    on_faulty, on_sound = exit_codes("calls", faulty, "far-past-scratch")
+    _, done = repro(fault, "score", SMALLEST, *SMALL)
+    on_faulty, on_sound = exit_codes("calls", faulty, fault)
     assert done.code == 0 and on_faulty in (-signal.SIGABRT, 128 + signal.SIGABRT) and on_sound == 0
 
 
@@ -87,6 +89,7 @@ def test_a_write_past_the_scratch_space_comes_with_its_guard(repro, faulty, monk
 def test_a_crash_of_another_command_is_shown_and_the_folder_is_replaced(cli, repro):
     _, done = repro("softmax-abort", "score", SMALLEST, *SMALL, "-fa", "off")
     assert done.code == 0 and "faulty build: crashes" in done.out and "sound build: PPL" in done.out
+    assert "LD_PRELOAD" not in Path("out/README.md").read_text()
     mended = cli("repro", "r.json", "-o", "out")
     assert mended.code == 125 and "did not fail again" in mended.err and Path("out/model.gguf").exists()
     Path("out/case.toml").write_text("mine")

@@ -37,6 +37,7 @@ class Job:
     gpu_bytes: int = 0  # what its case says that it needs
     tensor_bytes: int = 0  # likewise, in one tensor
     dirty: bool = False  # the compute buffers are full of NaN before each call, and the cache of other values
+    guarded: bool = True  # an op that needs more of the CPU's scratch space than it planned aborts
 
 
 @dataclass(frozen=True)

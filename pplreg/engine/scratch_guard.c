@@ -11,6 +11,8 @@
 #define UNTOUCHED 0xfd
 #define REAL(function) ((__typeof__(function) *)dlsym(backend, #function))
 
+bool guarding = true;
+
 // A graph gets the space of its neediest op, which hides the faults of the others. But nodes that run alone
 // are not fused, so pplreg turns this off wherever it uses the numbers.
 bool each_node_alone = true;
@@ -65,5 +67,6 @@ enum ggml_status ggml_graph_compute(struct ggml_cgraph *graph, struct ggml_cplan
     if (!widened || given->work_size != widened) return REAL(ggml_graph_compute)(graph, given);
     struct ggml_cplan plan = *given;
     plan.work_size -= MARGIN;  // some ops choose their steps by it
+    if (!guarding) return REAL(ggml_graph_compute)(graph, &plan);
     return each_node_alone ? compute_each_alone(graph, plan) : compute_guarded(graph, plan);
 }

@@ -13,7 +13,7 @@ from pplreg.core.findings import Calibrated
 from pplreg.core.runs import Job, Role, Run, RunRequest, Tokens
 from pplreg.core.settings import Settings
 from pplreg.inputs.corpus import Corpus
-from pplreg.reproducer.scene import ADAPTER, BUILDS, MODEL, TEXT, Scene, is_overrun
+from pplreg.reproducer.scene import ADAPTER, BUILDS, MODEL, TEXT, Scene
 
 _VALUES = {
     "gpu_layers": "-ngl",
@@ -92,7 +92,8 @@ class _Search:
             request, tokens=Tokens.of(ids), batches=tuple(plain.batches(len(ids))), census=False
         )
         ways = (replace(plain, ubatch_size=size) for size in dict.fromkeys([own.ubatch_size, *sizes]))
-        return [replace(request, job=replace(request.job, settings=way, dirty=False)) for way in ways]
+        job = replace(request.job, dirty=False, guarded=self._scene.is_guarded)
+        return [replace(request, job=replace(job, settings=way)) for way in ways]
 
     def _groups(self) -> Iterator[list[RunRequest]]:
         """Runs that should agree. The last of each is the one to trust."""
@@ -112,8 +113,7 @@ class _Search:
         run = self._scene.trial.executor.apart(fresh=True).run(request)
         if isinstance(run, Run):
             return "nan" if run.trace.first_nonfinite() else run.trace.ppl
-        by_the_guard = is_overrun(run.assertion.text if run.assertion else None)
-        if run.kind == "error" or (by_the_guard and not self._scene.is_guarded):  # the tool would have none
+        if run.kind == "error":
             raise PplregError(run.cause)
         return {"crashed": "crashes", "hung": "hangs", "unsupported": "is refused"}[run.kind]
 

@@ -4,7 +4,8 @@ import os
 import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from pplreg.checks.trial import Trial
@@ -21,10 +22,6 @@ MODEL, ADAPTER, TEXT = "model.gguf", "adapter.gguf", "text.txt"
 BUILDS = {Role.TESTED: "faulty", Role.AGAINST: "sound"}
 _GUARD = f"{SCRATCH_GUARD.stem}.so"
 _COMPILE_GUARD = f"cc -shared -fPIC -I$SRC/ggml/include -I$SRC/include {SCRATCH_GUARD.name} -ldl -o {_GUARD}"
-
-
-def is_overrun(assertion: str | None) -> bool:
-    return bool(assertion and assertion.startswith(f"{SCRATCH_GUARD.name}:"))
 
 
 @dataclass(frozen=True)
@@ -59,10 +56,18 @@ class Scene:
     def roles(self) -> list[Role]:
         return [Role.TESTED, *([Role.AGAINST] if self.trial.against else [])]
 
-    @property
+    @cached_property
     def is_guarded(self) -> bool:
-        """Only the guard shows this failure, so every program runs behind it."""
-        return is_overrun(self.failure.signature.assertion if self.failure.signature else None)
+        """Only the guard of the scratch space shows this failure, so every program runs behind it."""
+        is_crash = self.failure.signature and self.failure.signature.kind == "crash"
+        if not is_crash or not compile_scratch_guard(self.engine(Role.TESTED).build):
+            return False
+
+        def dies(request: RunRequest, guarded: bool) -> bool:
+            request = replace(request, job=replace(request.job, guarded=guarded))
+            return not isinstance(self.trial.executor.apart(fresh=True).run(request), Run)
+
+        return any(not dies(each, False) and dies(each, True) for each in self.requests)
 
     @property
     def preparation(self) -> list[str]:

@@ -18,6 +18,8 @@ from pplreg.runner.runner import Runner
 from pplreg.store.files import cache_dir, digest_of, key_of
 from pplreg.store.seals import made_and_sealed
 
+_WHAT_TRACES = ("bridge.c", "child/context.py")
+
 
 def kept(
     runner: Runner, code: object, traced: Callable[[], Traced], cases: Sequence[Case], twins: bool
@@ -33,7 +35,7 @@ def kept(
 
     key = key_of(
         (code, tested.platform, tested.named_devices, tested.contents.environment()),
-        (default_threads(), digest_of(Path(native.__file__).with_name("bridge.c"))),
+        (default_threads(), [digest_of(Path(native.__file__).parent / name) for name in _WHAT_TRACES]),
         [case.model_dump() for case in cases],
     )
     path = made_and_sealed(cache_dir("coverage") / f"map-{key}.json.gz", trace)

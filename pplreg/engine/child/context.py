@@ -67,7 +67,8 @@ class Context:
             self.flash_attn = log.confirm_context(log.since(start), settings)
             if settings.cache_op == "shift":  # one that cannot may abort on the prompt's positions
                 self.edit(Edit("shift", 0, 0))
-            self._warm_up()
+            if not model.library.is_traced:  # its numbers are thrown away, so what it runs is not tested
+                self._warm_up()
         except BaseException:
             self.close()
             raise
@@ -129,11 +130,11 @@ class Context:
         entries = np.array(
             [(token, at, 0, at == len(tokens) - 1) for at, token in enumerate(tokens)], np.int32
         )
-        self.model.library.guard_each_node(True)
+        self.model.library.set_guard("each_node_alone", True)
         try:
             self.decode(entries)
         finally:
-            self.model.library.guard_each_node(False)
+            self.model.library.set_guard("each_node_alone", False)
 
     def _on_node(self, tensor: int, asking: bool, _: int) -> bool:
         if self.hook is None or not self._armed or self._hook_error:

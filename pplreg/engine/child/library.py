@@ -4,7 +4,7 @@ import ctypes as c
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pplreg.core.errors import PplregError, Unsupported
 from pplreg.engine.build.discovery import library_name
@@ -180,7 +180,8 @@ class Library:
         if launch.pipeline_keeper:
             c.CDLL(str(launch.pipeline_keeper), c.RTLD_GLOBAL)
         self._scratch_guard = launch.scratch_guard and c.CDLL(str(launch.scratch_guard), c.RTLD_GLOBAL)
-        self.guard_each_node(False)
+        self.set_guard("each_node_alone", False)
+        self.is_traced = launch.tracers is not None
         # Loading by full path, dependencies first, leaves the loader nothing to search for elsewhere.
         for path in launch.libraries:
             try:
@@ -196,7 +197,7 @@ class Library:
             raise PplregError(f"the headers do not match the libraries: {error}. {_WRONG_HEADERS}") from error
         if not self.api.pr_layout_matches():
             raise PplregError(f"the headers lay out structs unlike the libraries. {_WRONG_HEADERS}")
-        self.api.pr_start(os.fsencode(launch.backend_folder), launch.tracers is not None)
+        self.api.pr_start(os.fsencode(launch.backend_folder), self.is_traced)
         self._refuse_strangers(launch)
         log.refuse_broken_shaders(log.since(0))
         self.reducer = load_reducer(launch.reducer)
@@ -210,10 +211,10 @@ class Library:
         own = tuple(name for name in loaded if name.startswith(("llama", "ggml")))
         self.inventory = Inventory(devices, cpu.features, own, _ggml_version())
 
-    def guard_each_node(self, alone: bool) -> None:
-        """Whether the CPU's nodes run one by one, each within its own share of scratch space."""
+    def set_guard(self, switch: Literal["guarding", "each_node_alone"], on: bool) -> None:
+        """The switches are those of scratch_guard.c."""
         if self._scratch_guard:
-            c.c_bool.in_dll(self._scratch_guard, "each_node_alone").value = alone
+            c.c_bool.in_dll(self._scratch_guard, switch).value = on
 
     def signs(self) -> set[str]:
         """Of the traced code that ran since the last call."""

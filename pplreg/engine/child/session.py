@@ -53,7 +53,7 @@ def _engine_variables() -> dict[str, str]:
 class Session:
     def __init__(self, launch: Launch, send: Callable[[Message, object], None]) -> None:
         self.library = Library(launch)
-        self.beats, self.waiting, self._traced = 0, False, launch.tracers is not None
+        self.beats, self.waiting = 0, False
         self._send = send
         self._signs_of_start = self.library.signs()  # such as filling a table, on which any run may depend
         self._model: Model | None = None
@@ -153,6 +153,7 @@ class Session:
             settings = replace(settings, threads=min(self._host_threads, _FEEDING_THREADS))
             self._host_threads = max(1, self._host_threads - 2 * _FEEDING_THREADS)
             self._another = partial(Context, model, settings, adapter)
+        self.library.set_guard("guarding", job.guarded)
         self._contexts.append(Context(model, settings, adapter, hook, census, timed, job.dirty))
         # Where ubatches interleave sequences, the engine sorts each batch's logits on a single thread.
         sorts = settings.sequences > 1 and settings.ubatch_size < settings.call_size
@@ -206,7 +207,7 @@ class Session:
             backend = model.gpus[0].backend
             ops[backend] = sorted({*ops.get(backend, ()), *shared})
         info = replace(info, ops=ops) if request.census else info
-        reach = Reach(self.signs(), self.library.shapes()) if self._traced else Reach()
+        reach = Reach(self.signs(), self.library.shapes()) if self.library.is_traced else Reach()
         return Ran(info, usage, log.repacked(model.log), reach)
 
     @contextmanager
