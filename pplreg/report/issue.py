@@ -15,7 +15,12 @@ _CAUSES = {
     "hazard": "a sanitizer reports a kernel",
     "variance": "a rerun gives other bits",
 }
-_PLACES = "`SRC` is the checkout of llama.cpp, and `LIB` the folder of its libraries."
+_GLOSSES = {  # of what may stand in a command
+    "$SRC": "`SRC` is the checkout of llama.cpp.",
+    "$LIB": "`LIB` is the folder of its libraries.",
+    "scratch_guard.c": "`scratch_guard.c` gives each op only the scratch space that `ggml_graph_plan` asks "
+    "for it, and aborts on a write past that.",
+}
 
 
 def cause_of(failure: Outcome) -> str:
@@ -41,12 +46,13 @@ def render(run: Result, case: Case, failure: Outcome, record: CaseResult, exhibi
     facts["model" + ", with random weights" * case.generated] = outline.case_line(case.keys)
     seen = [*outline.culprit_lines(culprits), *([] if record.culprits else record.evidence[:4])]
     named = [each.op for each in record.culprits or () if each.times_rounding]
+    commands = " ".join(command for each in exhibits for command in each.commands)
     parts = [
         f"## {code(f'{named[0]} is wrong' if named else cause_of(failure))}",
         table(["what", "is"], [[name, code(str(value))] for name, value in facts.items() if value]),
         block([*seen, *record.log[-4:]]),
         *(part for each in exhibits for part in _exhibit(each)),
-        _PLACES * any("$SRC" in command for each in exhibits for command in each.commands),
+        " ".join(gloss for word, gloss in _GLOSSES.items() if word in commands),
         "None of llama.cpp's own tools was seen to show it." * (not exhibits),
         "### With pplreg",
         block(
