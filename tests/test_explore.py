@@ -227,6 +227,12 @@ def test_failures_are_followed_up_at_once_only_if_their_causes_look_different():
     assert handled == [2, 3, 0, 1]
 
 
+def test_a_cache_type_whose_blocks_do_not_fit_the_head_is_a_refusal(cli, drawing):
+    drawing({"model": "gemma4-moe", "head_size": 32, "cache_type_k": "q4_0"}, {"model": "llama"})
+    done = cli("explore", "--duration", 2, "--jobs", 1)
+    assert done.json["exploration"]["refused"] and not done.json["errors"]
+
+
 def test_a_refusal_is_no_finding_but_nothing_but_refusals_is_no_pass(cli, drawing):
     drawing({"model": "deepseek4", "cache_op": "shift", "ctx_size": 2100})  # its prompt would abort
     done = cli("explore", "--duration", 1, "--jobs", 1)

@@ -10,7 +10,7 @@ from pplreg.core.settings import Settings
 from pplreg.engine.protocol import SHARED, SHORT_OF_MEMORY, backend_of
 
 _ERROR_LINE = re.compile(r"error|fail|invalid|unknown|cannot|not support|requires|must ", re.IGNORECASE)
-_NO_SUCH_PATH = re.compile(r"not support|unsupported|not compatible|incompatible|requires", re.IGNORECASE)
+_NO_SUCH_PATH = re.compile(r"not (support|compatible|divide)|unsupported|incompatible|requires", re.I)
 _LACKS: dict[Lack, str] = {
     "setting": r"not support split buffers|SPLIT_MODE_\w+ not implemented",
     "architecture": "unknown model architecture",
