@@ -52,8 +52,10 @@ static enum ggml_status compute_each_alone(struct ggml_cgraph *graph, struct ggm
     struct ggml_cgraph *alone = REAL(ggml_new_graph_custom)(room, 1, false);
     enum ggml_status status = GGML_STATUS_SUCCESS;
     for (int at = 0, count = REAL(ggml_graph_n_nodes)(graph); at < count && status == GGML_STATUS_SUCCESS; at++) {
+        struct ggml_tensor *node = REAL(ggml_graph_node)(graph, at);
+        if (node->op == GGML_OP_RESHAPE || node->op == GGML_OP_VIEW || node->op == GGML_OP_PERMUTE) continue;
         REAL(ggml_graph_clear)(alone);
-        REAL(ggml_graph_add_node)(alone, REAL(ggml_graph_node)(graph, at));
+        REAL(ggml_graph_add_node)(alone, node);
         struct ggml_cplan own = REAL(ggml_graph_plan)(alone, whole.n_threads, whole.threadpool), plan = whole;
         if (own.work_size <= whole.work_size) plan.work_size = own.work_size, plan.n_threads = own.n_threads;
         status = compute_guarded(alone, plan);

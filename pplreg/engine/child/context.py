@@ -130,7 +130,7 @@ class Context:
         entries = np.array(
             [(token, at, 0, at == len(tokens) - 1) for at, token in enumerate(tokens)], np.int32
         )
-        self.model.library.set_guard("each_node_alone", True)
+        self.model.library.set_guard("each_node_alone", not self._dirty)  # a dirty run repeats a clean one
         try:
             self.decode(entries)
         finally:

@@ -153,7 +153,7 @@ class Session:
             settings = replace(settings, threads=min(self._host_threads, _FEEDING_THREADS))
             self._host_threads = max(1, self._host_threads - 2 * _FEEDING_THREADS)
             self._another = partial(Context, model, settings, adapter)
-        self.library.set_guard("guarding", job.guarded)
+        self.library.set_guard("guarding", job.guarded and not timed)
         self._contexts.append(Context(model, settings, adapter, hook, census, timed, job.dirty))
         # Where ubatches interleave sequences, the engine sorts each batch's logits on a single thread.
         sorts = settings.sequences > 1 and settings.ubatch_size < settings.call_size
