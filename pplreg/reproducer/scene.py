@@ -5,7 +5,6 @@ import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 
 from pplreg.checks.trial import Trial
@@ -42,6 +41,7 @@ class Scene:
     record: CaseResult
     folder: Path
     requests: list[RunRequest] = field(init=False)  # the case's own run, and the twin that it failed with
+    is_guarded: bool = field(init=False)  # every program runs behind the guard of the scratch space
 
     def __post_init__(self) -> None:
         trial, failure = self.trial, self.failure
@@ -51,14 +51,13 @@ class Scene:
             trial.prepared.request(),
             *(run for twin, run in twins if twin.subject == failure.subject),
         ]
+        self.is_guarded = self._only_the_guard_shows_it()
 
     @property
     def roles(self) -> list[Role]:
         return [Role.TESTED, *([Role.AGAINST] if self.trial.against else [])]
 
-    @cached_property
-    def is_guarded(self) -> bool:
-        """Only the guard of the scratch space shows this failure, so every program runs behind it."""
+    def _only_the_guard_shows_it(self) -> bool:
         is_crash = self.failure.signature and self.failure.signature.kind == "crash"
         if not is_crash or not compile_scratch_guard(self.engine(Role.TESTED).build):
             return False
