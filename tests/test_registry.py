@@ -80,6 +80,7 @@ def test_only_nvidias_vulkan_avoids_padded_rows_of_experts():
     thin, plain = generated("qwen3-moe"), generated("qwen3-moe?expert_hidden=64")
     assert [fault.name for fault in avoided(thin, VULKAN)] == ["vulkan-padded-expert-rows"]
     assert not avoided(plain, VULKAN)
+    assert avoided(generated("qwen3-moe?expert_hidden=64", lora="generated"), VULKAN)  # rows of its rank
     assert not avoided(thin, "vulkan-amd-radeon") + avoided(thin, "cuda-nvidia-h200")
 
 

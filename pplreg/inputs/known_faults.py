@@ -73,6 +73,7 @@ def meets(case: Case, condition: str, platform: str = "") -> bool:
         "quantize": case.quantize or "F32",
         "quantized_weights": case.quantize not in (None, "F32", "F16", "BF16"),
         "architecture": recipe.architecture,
+        "has_adapter": case.lora is not None,
         "tensors": {name.removesuffix(".weight") for layer in recipe.layers for name in layer},
         "platform": platform,
         "parity": case.parity,
