@@ -58,14 +58,13 @@ def test_kinds_of_variance_are_told_apart(hunt, fault, pattern):
 
 
 @pytest.mark.slow
-def test_a_race_that_spares_a_first_context_is_found_with_its_switch(hunt):
+def test_a_race_that_spares_a_first_context_and_any_watching_gets_its_switch_and_no_blame(hunt):
     done = hunt("variance", "later-context", "--runs", 20)
     differing = {name for name, (_, odd) in done.case()["reruns"]["conditions"].items() if odd}
     assert done.code == 1 and differing >= {"new-context", "after-a-model"} and "alone" not in differing
-    assert (
-        "the fault goes away with GGML_CPU_TILED_MM=0\n"
-        in hunt("locate", "later-context", "--budget", 15).out
-    )
+    located = hunt("locate", "later-context", "--budget", 15)
+    assert "the fault goes away with GGML_CPU_TILED_MM=0\n" in located.out
+    assert located.json["culprits"] == []
 
 
 def test_a_hung_child_is_killed_and_the_hunt_goes_on(hunt):

@@ -19,6 +19,7 @@ _ROUND = sum(turn.passes for turn in _TURNS)
 _LEAST_PATIENCE = 6
 _EXPECTED_SIGHTINGS = 4  # a fault that should have shown this often, and did not, is hidden
 _CAPTURE_TRIES, _SPLITS_TRIED, _MOST_FIRST_PASSES = 8, 3, 32
+_MOST_SUSPECTS = 8  # of a longer stretch of the graph, the first are no likelier than the rest
 Side = Literal["left", "right"] | None
 
 
@@ -121,5 +122,8 @@ class RaceHunt:
             "the variance vanishes when every node is watched, which synchronizes and undoes fusion; "
             f"watching fewer and bisecting narrowed it to {len(span)} of {len(nodes)} nodes"
         )
-        named = [culprit(nodes[at], finding) for at in span[:8]]
-        return Race(True, named, note + " before the budget ended" * budget.spent)
+        note += " before the budget ended" * budget.spent
+        if len(span) > _MOST_SUSPECTS:
+            ends = f"from {nodes[span[0]].tensor} to {nodes[span[-1]].tensor}"
+            return Race(True, note=f"{note}. They run {ends}, which is too many to blame an op")
+        return Race(True, [culprit(nodes[at], finding) for at in span], note)
