@@ -207,8 +207,9 @@ def test_a_saved_failure_that_lost_its_verdict_is_no_pass(cli, suite, faulty, da
 def test_the_shipped_cases_that_leave_the_gpu_are_named():
     store, platform = BaselineStore(shipped("baselines")), "cuda-nvidia-h100-80gb-hbm3"
     runs = {
-        path.stem: store.load(platform, "sample", path.stem).baseline.provenance.run
+        path.stem: baseline.provenance.run
         for path in store.folder(platform, "sample").glob("*.json")
+        if (baseline := store.load(platform, "sample", path.stem).baseline)  # an unsupported case has none
     }
     named = {
         name: left_on_cpu(run) for name, run in runs.items() if left_on_cpu(run) or heavy_ops_on_cpu(run)
